@@ -1,0 +1,9 @@
+from .artefacts import Artefacts as Artefacts
+from .errors import LayertapError as LayertapError
+from .importing import import_states as import_states
+from .reader import Collection as Collection
+from .reader import Store as Store
+from .reader import open_store as open_store
+from .recipe import Recipe as Recipe
+from .summary import info as info
+from .verification import verify as verify
