@@ -1,3 +1,150 @@
+"""Analyses of stored states, their saved heads and reports, and search."""
+
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from ... import probes
+from ...store.errors import InputError
+from .output import Json, StoreUrl, plain, show, table
+
+if TYPE_CHECKING:
+    from ...probes.reports.report import Report
+    from ...probes.retrieval.search import SearchResult
+
 app = typer.Typer()
+Out = Annotated[str | None, typer.Option(metavar="URL", help="Keep heads and reports here instead of in the store.")]
+Layers = Annotated[str | None, typer.Option(metavar="4,12,20-24", help="By default all of the store's.")]
+Poolings = Annotated[str | None, typer.Option(metavar="mean,last", help="Text poolings; by default both.")]
+Holdout = Annotated[int | None, typer.Option(help="Images to hold out. By default a quarter, at most 1,000.")]
+Validation = Annotated[
+    int | None, typer.Option(help="Images to tune on. By default a fifth of the rest, at most 1,000.")
+]
+Seed = Annotated[int, typer.Option(help="Of the split and the fits.")]
+HeadName = Annotated[str | None, typer.Option(metavar="[STORE:]NAME", help="A head or a probe; see `layertap heads`.")]
+Layer = Annotated[int | None, typer.Option(help="The layer of the probe given as --head, or else of cosine.")]
+Pooling = Annotated[str | None, typer.Option(metavar="mean|last", help="Likewise its text pooling.")]
+
+
+def _names(listed: str | None) -> list[str] | None:
+    return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
+
+
+def _numbers(listed: str | None) -> list[int] | None:
+    if listed is None:
+        return None
+    numbers: list[int] = []
+    for part in listed.split(","):
+        if not (match := re.fullmatch(r"(\d{1,9})|(\d{1,4})-(\d{1,4})", part.strip())):
+            raise InputError(f"{listed!r} is not a list of numbers such as 4,12,20-24.")
+        numbers += range(int(match[1] or match[2]), int(match[1] or match[3]) + 1)
+    return numbers
+
+
+def describe_report(report: "Report") -> None:
+    table([{name: row.get(name) for name in report.columns} for row in report.rows])
+    for finding in report.findings:
+        print(plain(f"- {finding}"))
+    if report.out_of_date:
+        print("\nOut of date: the store has changed since this report was made.")
+    if report.html:
+        print(plain(f"\nReport: {report.html}"))
+
+
+def _analyse(analysis: Callable[..., "Report"], as_json: bool, *arguments: Any, **options: Any) -> None:
+    def progress(done: int, total: int) -> None:
+        end = "\r" if sys.stderr.isatty() and done < total else "\n"
+        print(f"{analysis.__name__}: step {done} of {total}", end=end, file=sys.stderr, flush=True)
+
+    show(analysis(*arguments, **options, progress=progress), as_json, describe_report)
+
+
+@app.command()
+def profile(
+    store: StoreUrl,
+    holdout: Holdout = None,
+    validation: Validation = None,
+    layers: Layers = None,
+    kinds: Annotated[
+        str | None, typer.Option("--probes", metavar="cosine,infonce,cca,fused", help="By default all.")
+    ] = None,
+    poolings: Poolings = None,
+    captions: Annotated[str, typer.Option(metavar="all|first", help="What cca and fused train on.")] = "all",
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Find which layer carries the meaning, by each probe; save the heads."""
+    scope = {"layers": _numbers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
+    split = {"holdout": holdout, "validation": validation, "seed": seed}
+    _analyse(probes.profile, as_json, store, **scope, **split, captions=captions, out=out)
+
+
+@app.command()
+def search(
+    store: StoreUrl,
+    text: Annotated[str | None, typer.Option(help="A new text.")] = None,
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="A new photo.")] = None,
+    id: Annotated[str | None, typer.Option(help="A stored image's or text's id.")] = None,
+    k: Annotated[int, typer.Option("-k", help="How many results.")] = 10,
+    source: Annotated[str | None, typer.Option("--from", metavar="images|texts", help="Where --id is.")] = None,
+    gallery: Annotated[str | None, typer.Option("--in", metavar="images|texts", help="By default the other.")] = None,
+    head: HeadName = None,
+    layer: Layer = None,
+    pooling: Pooling = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Find the nearest images or texts, through the default head or a named one."""
+
+    def describe(found: "SearchResult") -> None:
+        print(f"The nearest of {found.searched:,} {found.gallery}, by {found.head}")
+        table(found.results)
+        if found.skipped:
+            print(f"Not searched: {found.skipped:,} rows that failed or are not yet extracted.")
+        if found.void:
+            print("This head is void: it did not beat the cosine probe.")
+
+    found = probes.search(
+        store, id=id, text=text, image=image, source=source, gallery=gallery,
+        head=head, layer=layer, pooling=pooling, k=k, out=out,
+    )  # fmt: skip
+    show(found, as_json, describe)
+
+
+@app.command()
+def heads(store: StoreUrl, out: Out = None, as_json: Json = False) -> None:
+    """List a store's heads, the best on validation rows first."""
+    listed = sorted(probes.list_heads(store, out=out), key=lambda head: -(head.validation_mrr or 0))
+    shown = ("name", "dims", "validation_mrr", "default", "void", "out_of_date")
+    _list(listed, shown, as_json, "No heads yet: `layertap profile` fits them.")
+
+
+@app.command()
+def reports(
+    store: StoreUrl,
+    name: Annotated[str | None, typer.Argument(help="Show this report, or the newest of this kind.")] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="With NAME: write its page here.")] = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """List a store's reports, newest first, or show one."""
+    if name is None:
+        if html:
+            raise InputError("--html needs a report's name, or a kind such as `profile`.")
+        return _list(probes.list_reports(store, out=out), ("name", "out_of_date", "html"), as_json, "No reports yet.")
+    if html:
+        try:
+            Path(html).write_text(probes.report_page(store, name, out=out), "utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot write {html}: {error.strerror}.") from None
+    show(probes.load_report(store, name, out=out), as_json, describe_report)
+
+
+def _list(items: list[Any], shown: tuple[str, ...], as_json: bool, empty: str) -> None:
+    rows = [{name: getattr(item, name) for name in shown} for item in items]
+    show({"rows": items}, as_json, lambda _: table(rows) if rows else print(empty))

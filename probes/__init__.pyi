@@ -1,0 +1,10 @@
+from .reports.report import Report as Report
+from .reports.shelf import list_reports as list_reports
+from .reports.shelf import load_report as load_report
+from .reports.shelf import report_page as report_page
+from .retrieval.catalogue import list_heads as list_heads
+from .retrieval.catalogue import load_head as load_head
+from .retrieval.heads import Head as Head
+from .retrieval.heads import HeadInfo as HeadInfo
+from .retrieval.profile import profile as profile
+from .retrieval.search import search as search

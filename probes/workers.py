@@ -1,0 +1,85 @@
+"""Run one function over many layers: as Ray tasks on a cluster, and in this process otherwise."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, TypeVar
+
+from ..store.errors import LayertapError, MismatchError, PlanError
+from ..store.reader import Store, open_store
+from .arguments import Progress
+
+T = TypeVar("T")
+MAX_TASK_CPUS = 4
+
+
+class Steps:
+    """Counts finished steps for a progress callback."""
+
+    def __init__(self, progress: Progress | None, total: int) -> None:
+        self._progress, self._total, self._done = progress, total, 0
+        self.advance(0)
+
+    def advance(self, steps: int = 1) -> None:
+        self._done += steps
+        if self._progress:
+            self._progress(self._done, self._total)
+
+
+def run_tasks(task: Callable[[Store, Any, Any], T], store: Store, plan: Any, items: Sequence, steps: Steps) -> list[T]:
+    """`task(store, plan, item)` for each item, in order. The rest are cancelled when one fails or `steps` raises."""
+    results = {}
+    with closing((_on_ray if _has_cluster() else _in_process)(task, store, plan, items)) as finished:  # type: ignore[type-var]
+        for position, result in finished:
+            results[position] = result
+            steps.advance()
+    return [results[position] for position in range(len(items))]
+
+
+def _has_cluster() -> bool:
+    return bool(os.environ.get("RAY_ADDRESS")) or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+
+
+def _in_process(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
+    for position, item in enumerate(items):
+        yield position, task(store, plan, item)
+
+
+def _on_worker(task: Callable[..., T], url: str, uid: str, plan: Any, item: Any) -> T | LayertapError:
+    """Committed rows never move or change, so a newer snapshot of the same store serves as well as the driver's."""
+    try:
+        store = open_store(url)
+        if store.manifest.uid != uid:
+            raise MismatchError(f"A worker sees another store at {url}: on a cluster, use S3 or a shared folder.")
+        return task(store, plan, item)
+    except LayertapError as error:
+        return error  # raised, it would reach the user wrapped in Ray's traceback
+
+
+def _on_ray(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
+    import ray
+
+    from ..extractor.cluster import ray_session
+
+    with ray_session():
+        cpus = max((node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]), default=0)
+        remote = ray.remote(_on_worker).options(
+            num_cpus=max(1, min(MAX_TASK_CPUS, cpus // 2)), num_gpus=int(ray.available_resources().get("GPU", 0) >= 1)
+        )
+        shared = ray.put(plan)
+        pending = {
+            remote.remote(task, store.url, store.manifest.uid, shared, item): position
+            for position, item in enumerate(items)
+        }
+        try:
+            while pending:
+                (ready,), _ = ray.wait(list(pending))
+                if isinstance(result := ray.get(ready), LayertapError):
+                    raise result
+                yield pending.pop(ready), result
+        except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+            raise PlanError("A probe worker kept dying, perhaps for lack of memory. Run again to resume.") from error
+        finally:
+            for unfinished in pending:
+                ray.cancel(unfinished)
