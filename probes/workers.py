@@ -1,11 +1,10 @@
 """Run one function over many layers: as Ray tasks on a cluster, and in this process otherwise."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
+from ..extractor.cluster import cluster_given, ray_session
 from ..store.errors import LayertapError, MismatchError, PlanError
 from ..store.reader import Store, open_store
 from .arguments import Progress
@@ -30,15 +29,11 @@ class Steps:
 def run_tasks(task: Callable[[Store, Any, Any], T], store: Store, plan: Any, items: Sequence, steps: Steps) -> list[T]:
     """`task(store, plan, item)` for each item, in order. The rest are cancelled when one fails or `steps` raises."""
     results = {}
-    with closing((_on_ray if _has_cluster() else _in_process)(task, store, plan, items)) as finished:  # type: ignore[type-var]
+    with closing((_on_ray if cluster_given() else _in_process)(task, store, plan, items)) as finished:  # type: ignore[type-var]
         for position, result in finished:
             results[position] = result
             steps.advance()
     return [results[position] for position in range(len(items))]
-
-
-def _has_cluster() -> bool:
-    return bool(os.environ.get("RAY_ADDRESS")) or ("ray" in sys.modules and sys.modules["ray"].is_initialized())
 
 
 def _in_process(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
@@ -59,8 +54,6 @@ def _on_worker(task: Callable[..., T], url: str, uid: str, plan: Any, item: Any)
 
 def _on_ray(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
     import ray
-
-    from ..extractor.cluster import ray_session
 
     with ray_session():
         cpus = max((node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]), default=0)

@@ -14,8 +14,7 @@ from .report import Report, Row
 def render(report: Report) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters |= {"cell": _cell, "columns": _columns}
-    tables = {"rows": report.rows} | report.tables
-    images = [(chart.title, draw(chart, tables[chart.table])) for chart in report.charts]
+    images = [(chart.title, draw(chart, report.table(chart.table))) for chart in report.charts]
     plots = [(title, b64encode(svg).decode()) for title, svg in images if svg]
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(report=report, plots=plots, layer_note=LAYER_NOTE)

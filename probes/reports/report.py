@@ -52,7 +52,8 @@ class Report:
     rows: list[Row]
     findings: list[str]
     columns: list[str]
-    """The columns of `rows` to show first."""
+    """The columns to show first, of the table that `shown` names."""
+    shown: str = "rows"
     method: list[str]
     origins: list[Origin] = field(default_factory=list)
     settings: Row = field(default_factory=dict)
@@ -68,3 +69,6 @@ class Report:
     out_of_date: bool = False
     """Set on loading: whether the store's rows or states have changed since."""
     format_version: int = FORMAT_VERSION
+
+    def table(self, name: str) -> list[Row]:
+        return self.rows if name == "rows" else self.tables[name]

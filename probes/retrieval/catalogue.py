@@ -13,7 +13,7 @@ from ...store.reader import Store
 from ...store.recipe import fingerprint
 from ..arguments import StoreLike, Url, artefacts_of, as_store, choose
 from ..formats import FORMAT_VERSION, decode
-from .heads import SIDES, Head, HeadInfo, Tower, chunks, head_name, layer_inputs, mean_of
+from .heads import POOLINGS, Head, HeadInfo, Tower, chunks, head_name, layer_inputs, mean_of
 
 KIND = "heads"
 INDEX = "index.json"
@@ -32,8 +32,12 @@ def read_catalogue(artefacts: Artefacts) -> Catalogue:
     return Catalogue() if data is None else decode(data, Catalogue, artefacts.url(KIND, INDEX))
 
 
+def file_of(head_id: str) -> str:
+    return f"{head_id}.safetensors"
+
+
 def save_head(artefacts: Artefacts, head: Head) -> None:
-    artefacts.save(KIND, f"{head.info.id}.safetensors", head.to_bytes())
+    artefacts.save(KIND, file_of(head.info.id), head.to_bytes())
 
 
 def publish(artefacts: Artefacts, heads: list[HeadInfo]) -> str:
@@ -145,7 +149,7 @@ def cosine_info(
     """Its id changes with the store's rows, as its means do."""
     if like is None:
         choose("layer", [layer], store.layers)
-        choose("pooling", [pooling], ("mean", "last"))
+        choose("pooling", [pooling], POOLINGS)
     name = head_name("cosine", layer, pooling)
     return HeadInfo(
         name=name,
@@ -164,10 +168,9 @@ def cosine_info(
 
 
 def _saved(artefacts: Artefacts, store: Store, id_: str, listed: HeadInfo | None) -> Head:
-    file = f"{id_}.safetensors"
+    file = file_of(id_)
     head = Head.from_bytes(artefacts.load(KIND, file), artefacts.url(KIND, file))
     store.recipe.require(head.info.recipe)
-    for side in SIDES:
-        if missing := [layer for layer in head.tower(side).layers if layer not in store.layers]:
-            raise NotFoundError(f"The head {head.info.name} needs layers {missing}, which {store.name} does not have.")
+    if missing := [layer for layer in head.layers if layer not in store.layers]:
+        raise NotFoundError(f"The head {head.info.name} needs layers {missing}, which {store.name} does not have.")
     return Head(listed, head.towers) if listed else head.described(out_of_date=head.info.store_version != store.version)

@@ -74,17 +74,15 @@ class Preference:
             layers = sorted({layer for layer, _ in self.best.head.inputs["texts"]})
             words = f"{self.label} joins {_layers(layers)}: {score}."
         else:
-            words = f"{self.label} prefers layer {self.best.head.layer}: {score}." + self._noise()
+            words = f"{self.label} prefers layer {self.best.head.layer}: {score}."
+            words += noise_sentence(self.rivals()) if len(self.outcomes) > 1 else ""
         if self.best is not self.reference and (gain := self.lead_over(self.reference)).low <= 0:
             words += f" Held-out rows do not confirm its lead over cosine: {gain:+}."
         return words
 
-    def _noise(self) -> str:
-        if len(self.outcomes) == 1:
-            return ""
-        if not (rivals := self.rivals()):
-            return " Every other layer is worse by more than noise."
-        return f" Not worse beyond noise: {_layers(rivals)}."
+
+def noise_sentence(rivals: list) -> str:
+    return f" Within noise of it, or above: {_layers(rivals)}." if rivals else " Every other layer is clearly worse."
 
 
 def _layers(layers: list) -> str:
@@ -143,3 +141,39 @@ def disagreement_sentences(rows: list[Row]) -> list[str]:
             "one of the two does about as well at the other's layer."
         )
     return sentences or (["The probes that find a signal agree on the layer."] if rows else [])
+
+
+def claim(text: str, test: Estimate | bool, note: str = "") -> Row:
+    """A finding in the form that `compare` gathers. An estimate supports it by being above zero."""
+    if isinstance(test, bool):
+        return {"claim": text, "holds": "yes" if test else "no", "evidence": note}
+    holds = "within noise" if not test.nonzero else "yes" if test.value > 0 else "no"
+    return {"claim": text, "holds": holds, "evidence": f"{test:+} {note}".strip()}
+
+
+def profile_claims(preferred: list[Preference], compared: list[Row]) -> list[Row]:
+    claims = []
+    for p in preferred:
+        head, deepest = p.best.head, p.outcomes[-1]
+        if head.probe == "cosine":
+            claims.append(claim(f"{p.label} finds a signal", p.signal, f"layer {head.layer}"))
+        else:
+            lead = False if p.fault else p.lead_over(p.reference)
+            claims.append(claim(f"{p.label} beats cosine", lead, "void" if p.fault else ""))
+        if p.standing and len(p.outcomes) > 1:
+            lead = p.best is not deepest and p.lead_over(deepest)
+            claims.append(claim(f"{p.label} does better before the deepest layer", lead, f"layer {head.layer}"))
+    for first, second in combinations([p for p in preferred if p.standing], 2):
+        if first.best.head.probe == second.best.head.probe:
+            claims.append(claim(f"{first.label} beats {second.label}", first.lead_over(second.best)))
+    single = [p.best for p in preferred if p.best.head.layer is not None]
+    for p in preferred:
+        if p.best.head.layer is None:
+            claims.append(claim("fused beats the best single layer", p.lead_over(best_on_validation(single))))
+    for row in compared:
+        holds = {"disagree": "yes", "agree": "no"}.get(row["verdict"], row["verdict"])
+        text, layers = f"{row['first']} and {row['second']} prefer different layers", "layers {} and {}"
+        claims.append(
+            {"claim": text, "holds": holds, "evidence": layers.format(row["first_layer"], row["second_layer"])}
+        )
+    return claims

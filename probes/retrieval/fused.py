@@ -12,7 +12,7 @@ from ..algebra import array, device, inner_arrays
 from .cca import Axes, Cca
 from .findings import best_on_validation
 from .fitting import Fit, Outcome, Plan, kept
-from .heads import SIDES, HeadInfo, Inputs, Rows, Tower, chunks
+from .heads import SIDES, Inputs, Rows, Tower, chunks
 from .pairs import Pairs
 from .ranking import Embedded
 from .sources import Source, Sources, Towers, open_sources
@@ -71,11 +71,8 @@ class Narrowed(Source):
 
 
 def fuse(store: Store, plan: Plan, inputs: dict[str, Inputs]) -> Outcome:
-    head = HeadInfo(
-        name="fused", id=plan.head_id("fused", inputs), probe="fused", recipe=store.recipe, inputs=inputs, dims=0
-    )
     sources = cache(lambda: open_sources(store, inputs, plan.split.train, plan.split.test))
-    return kept(store, plan, head, lambda: _fit(sources(), plan), sources)
+    return kept(plan, plan.draft(store, "fused", "fused", inputs), lambda: _fit(sources(), plan), sources)
 
 
 def _fit(sources: Sources, plan: Plan) -> Fit:

@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from ...store import manifest
 from ...store.errors import InputError, NotReadyError
 from ...store.reader import Collection
 from ...store.recipe import Recipe
@@ -21,6 +22,7 @@ Inputs = list[tuple[int, str]]
 Product = Callable[[States, States], States]
 
 SIDES = ("images", "texts")
+POOLINGS = manifest.POOLINGS["texts"]
 MAX_DIMS = 1024
 HUB_NEIGHBOURS = 10
 CHUNK_VALUES = 2**24
@@ -62,6 +64,10 @@ class Tower:
     def layers(self) -> list[int]:
         return sorted({layer for layer, _ in self.inputs})
 
+    @property
+    def dims(self) -> int:
+        return len(self.mean if self.weight is None else self.weight)
+
     def embed(self, states: States, product: Product = _product) -> States:
         """(row, len(inputs) * width) to unit vectors, or to zero for a row that equals the mean."""
         states = np.asarray(states, np.float32)
@@ -98,7 +104,7 @@ class HeadInfo:
     probe: str
     recipe: Recipe
     inputs: dict[str, Inputs]
-    dims: int
+    dims: int = 0
     """Of an embedded vector, the hub term included."""
     layer: int | None = None
     pooling: str | None = None
@@ -121,6 +127,10 @@ class Head:
 
     info: HeadInfo
     towers: dict[str, Tower]
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted({layer for inputs in self.info.inputs.values() for layer, _ in inputs})
 
     def tower(self, side: str) -> Tower:
         if side not in self.towers:

@@ -33,3 +33,7 @@ GATE = (
     "(for fused, either pooling). A fitted probe whose best head does not beat it there, or is at chance there, is "
     "void: its rows are kept as a null result, and it cannot be the default head."
 )
+EXCLUSION = (
+    "The head keeps a record of the photos that it was fitted and tuned on. Any photo with the same content hash is "
+    "excluded, with its captions; for imported states, so is any with the same id or file name."
+)

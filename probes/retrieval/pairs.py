@@ -129,14 +129,21 @@ def as_pool(store: Store, pairs: Pairs) -> Pairs:
     return replace(pairs, texts=merge_twins(store, pairs.texts))
 
 
-def split_pairs(store: Store, pairs: Pairs, holdout: int | None, validation: int | None, seed: int) -> Split:
-    """Of `default_rng(seed).permutation`, the first images are held out and the next are for validation."""
+def split_pairs(
+    store: Store, pairs: Pairs, holdout: int | None, validation: int | None, seed: int, *, test: bool = True
+) -> Split:
+    """Of `default_rng(seed).permutation`, the first images are held out and the next are for validation.
+
+    Without `test`, as when heads are scored on another store, the validation rows stand in for the held-out ones.
+    """
     total = len(pairs)
     if holdout is None:
-        holdout = max(MIN_ROWS, min(DEFAULT_POOL, total // 4))
+        holdout = max(MIN_ROWS, min(DEFAULT_POOL, total // 4)) if test else 0
     if validation is None:
         validation = max(MIN_ROWS, min(DEFAULT_POOL, (total - holdout) // 5))
-    end = within("holdout", holdout, MIN_ROWS, MAX_POOL) + within("validation", validation, MIN_ROWS, MAX_POOL)
+    end = within("holdout", holdout, MIN_ROWS if test else 0, MAX_POOL) + within(
+        "validation", validation, MIN_ROWS, MAX_POOL
+    )
     if total < end + MIN_ROWS:
         raise InputError(
             f"Too few pairs: {store.name} has {total:,} usable images with captions, but {holdout:,} held out, "
@@ -148,6 +155,6 @@ def split_pairs(store: Store, pairs: Pairs, holdout: int | None, validation: int
         fit=pairs.take(order[end:]),
         validation=as_pool(store, pairs.take(order[holdout:end])),
         train=pairs.take(order[holdout:]),
-        test=as_pool(store, pairs.take(order[:holdout])),
+        test=as_pool(store, pairs.take(order[: holdout or end])),
         digest=fingerprint([store.manifest.uid, rows, holdout, validation, seed])[:16],
     )

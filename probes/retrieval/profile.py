@@ -12,9 +12,10 @@ from ..reports.shelf import save_report
 from ..workers import Steps, run_tasks
 from . import catalogue, methods
 from .exposure import save_exposure
-from .findings import Preference, disagreement_sentences, disagreements, preferences
-from .fitting import LAYER_PROBES, POOLINGS, Outcome, Plan, profile_layer
+from .findings import Preference, disagreement_sentences, disagreements, preferences, profile_claims
+from .fitting import LAYER_PROBES, Outcome, Plan, profile_layer
 from .fused import fuse, fused_inputs
+from .heads import POOLINGS
 from .pairs import Split, find_pairs, left_out, split_pairs
 from .statistics import hits, summarise
 
@@ -52,6 +53,7 @@ def profile(
     layers = choose("layer", layers, store.layers)
     wanted = {"cosine", *choose("probe", probes, PROBES)}
     probes = [probe for probe in PROBES if probe in wanted or (probe == "cca" and "fused" in wanted)]
+    artefacts = artefacts_of(store, out)
     pairs, omitted = find_pairs(store, layers)
     plan = Plan(
         split=split_pairs(store, pairs, holdout, validation, seed),
@@ -59,9 +61,8 @@ def profile(
         poolings=choose("pooling", poolings, POOLINGS),
         seed=seed,
         captions=choose("choice of captions", [captions], ("all", "first"))[0],
-        out=None if out is None else artefacts_of(store, out).objects.url,
+        out=artefacts.objects.url,
     )
-    artefacts = artefacts_of(store, out)
     save_exposure(artefacts, store, plan.split)
     steps = Steps(progress, len(layers) + ("fused" in probes))
     outcomes = [outcome for layer in run_tasks(profile_layer, store, plan, layers, steps) for outcome in layer]
@@ -118,6 +119,10 @@ def _report(store: Store, split: Split, preferred: list[Preference], omitted: di
         method=[methods.SPLIT, methods.RANKS, methods.INTERVALS, methods.GATE],
         origins=[Origin.of(store)],
         counts=split.counts() | omitted | {"holdout_captions_also_in_training": repeated},
-        tables={"preferences": [preference.row() for preference in preferred], "disagreements": compared},
+        tables={
+            "preferences": [preference.row() for preference in preferred],
+            "disagreements": compared,
+            "claims": profile_claims(preferred, compared),
+        },
         charts=CHARTS,
     )

@@ -39,7 +39,7 @@ class Source:
 
     def embed(self, tower: Tower, rows: Rows) -> States:
         """(row, dims) unit vectors, in the order of `rows`."""
-        vectors = np.empty((len(rows), len(tower.mean if tower.weight is None else tower.weight)), np.float32)
+        vectors = np.empty((len(rows), tower.dims), np.float32)
         for places in chunks(np.argsort(rows, kind="stable"), self.width):
             vectors[places] = tower.embed(self.read(rows[places]), inner_arrays)
         return vectors

@@ -20,6 +20,7 @@ app = typer.Typer()
 Out = Annotated[str | None, typer.Option(metavar="URL", help="Keep heads and reports here instead of in the store.")]
 Layers = Annotated[str | None, typer.Option(metavar="4,12,20-24", help="By default all of the store's.")]
 Poolings = Annotated[str | None, typer.Option(metavar="mean,last", help="Text poolings; by default both.")]
+Fitted = Annotated[str | None, typer.Option("--probes", metavar="infonce,cca", help="By default both.")]
 Holdout = Annotated[int | None, typer.Option(help="Images to hold out. By default a quarter, at most 1,000.")]
 Validation = Annotated[
     int | None, typer.Option(help="Images to tune on. By default a fifth of the rest, at most 1,000.")
@@ -35,7 +36,7 @@ def _names(listed: str | None) -> list[str] | None:
 
 
 def _numbers(listed: str | None) -> list[int] | None:
-    if listed is None:
+    if listed is None or listed == "all":
         return None
     numbers: list[int] = []
     for part in listed.split(","):
@@ -45,8 +46,12 @@ def _numbers(listed: str | None) -> list[int] | None:
     return numbers
 
 
+def _scope(layers: str | None, kinds: str | None, poolings: str | None) -> dict[str, Any]:
+    return {"layers": _numbers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
+
+
 def describe_report(report: "Report") -> None:
-    table([{name: row.get(name) for name in report.columns} for row in report.rows])
+    table([{name: row.get(name) for name in report.columns} for row in report.table(report.shown)])
     for finding in report.findings:
         print(plain(f"- {finding}"))
     if report.out_of_date:
@@ -74,14 +79,116 @@ def profile(
     ] = None,
     poolings: Poolings = None,
     captions: Annotated[str, typer.Option(metavar="all|first", help="What cca and fused train on.")] = "all",
+    head: Annotated[
+        str | None, typer.Option(metavar="[STORE:]NAME", help="Fit nothing: score this head on photos new to it.")
+    ] = None,
     seed: Seed = 0,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Find which layer carries the meaning, by each probe; save the heads."""
-    scope = {"layers": _numbers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
+    if head is not None:
+        if (validation, layers, kinds, poolings, captions) != (None, None, None, None, "all"):
+            raise InputError("--head scores a head as it is, so it goes only with --holdout, --seed and --out.")
+        return _analyse(probes.evaluate, as_json, store, head, holdout=holdout, seed=seed, out=out)
     split = {"holdout": holdout, "validation": validation, "seed": seed}
-    _analyse(probes.profile, as_json, store, **scope, **split, captions=captions, out=out)
+    _analyse(probes.profile, as_json, store, **_scope(layers, kinds, poolings), **split, captions=captions, out=out)
+
+
+@app.command()
+def scaling(
+    store: StoreUrl,
+    sizes: Annotated[
+        str | None, typer.Option(metavar="250,500", help="Training images. By default all, halved four times.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Draws of each size.")] = 3,
+    layers: Annotated[
+        str | None, typer.Option(metavar="20,47", help="By default those that the newest profile prefers.")
+    ] = None,
+    reference: Annotated[
+        int | None, typer.Option(help="The layer to take gaps from; by default cosine's best.")
+    ] = None,
+    kinds: Fitted = None,
+    poolings: Poolings = None,
+    holdout: Holdout = None,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Follow R@1 and the gaps between layers as the training set grows."""
+    draws = {"sizes": _numbers(sizes), "seeds": seeds, "holdout": holdout, "seed": seed}
+    _analyse(probes.scaling, as_json, store, **_scope(layers, kinds, poolings), **draws, reference=reference, out=out)
+
+
+@app.command()
+def sugarcrepe(
+    store: Annotated[str | None, typer.Argument(metavar="[STORE]", help="An extracted SugarCrepe folder.")] = None,
+    audit: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Check the benchmark's texts alone: no store, no model.")
+    ] = None,
+    train: Annotated[str | None, typer.Option(metavar="STORE", help="Fit probes on this store's pairs.")] = None,
+    head: HeadName = None,
+    layers: Layers = None,
+    kinds: Fitted = None,
+    poolings: Poolings = None,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Tell captions from hard negatives, beside image-blind and mismatched-image arms."""
+    if audit is not None and not any((store, train, head, layers, kinds, poolings)):
+        return show(probes.audit_sugarcrepe(audit, out=out), as_json, describe_report)
+    if store is None or audit is not None:
+        raise InputError("Give a store, or else --audit DIR alone.")
+    scope = _scope(layers, kinds, poolings)
+    _analyse(probes.sugarcrepe, as_json, store, **scope, train=train, head=head, seed=seed, out=out)
+
+
+@app.command()
+def crosslingual(
+    store: StoreUrl,
+    pairs: Annotated[int | None, typer.Option(help="Pairs a language. By default 400, or the fewest any has.")] = None,
+    query_language: Annotated[str | None, typer.Option(help="By default English, or else the commonest.")] = None,
+    languages: Annotated[str | None, typer.Option(metavar="fin,ara", help="By default all.")] = None,
+    layers: Layers = None,
+    poolings: Poolings = None,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Retrieve sentences' translations, by layer and language."""
+    scope = {"languages": _names(languages), "layers": _numbers(layers), "poolings": _names(poolings)}
+    _analyse(
+        probes.crosslingual, as_json, store, **scope, pairs=pairs, query_language=query_language, seed=seed, out=out
+    )
+
+
+@app.command()
+def capacity(
+    store: StoreUrl,
+    head: HeadName = None,
+    layer: Layer = None,
+    pooling: Pooling = None,
+    sizes: Annotated[str | None, typer.Option(metavar="100,1000", help="Pool sizes; by default up to all.")] = None,
+    queries: Annotated[int, typer.Option(help="The most captions to rank.")] = 1000,
+    layers: Annotated[str | None, typer.Option(metavar="4,12", help="For the geometry table; by default all.")] = None,
+    seed: Seed = 0,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Measure rank against pool size, and how many dimensions are in use."""
+    scope = {"sizes": _numbers(sizes), "queries": queries, "layers": _numbers(layers), "seed": seed}
+    _analyse(probes.capacity, as_json, store, head=head, layer=layer, pooling=pooling, **scope, out=out)
+
+
+@app.command()
+def compare(
+    stores: Annotated[list[str], typer.Argument(metavar="STORE...", help="Two or more, each with reports.")],
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Show which findings hold on which backbone."""
+    show(probes.compare(stores, out=out), as_json, describe_report)
 
 
 @app.command()
