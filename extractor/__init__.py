@@ -1,0 +1,5 @@
+"""Inputs to states. Names load on first use, so the engine imports without Ray or Zarr; see `__init__.pyi`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

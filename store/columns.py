@@ -45,7 +45,7 @@ def escape(group: str, names: Iterable[str]) -> dict[str, str]:
     return escaped
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if value is None or (isinstance(value, float) and math.isnan(value)):
@@ -71,7 +71,7 @@ def narrowest(values: Sequence[Any]) -> Kind:
 def cast(values: Sequence[Any], kind: Kind) -> NDArray[Any]:
     """Strings come as an object array."""
     if kind == "string":
-        return np.array([_text(value) for value in values], object)
+        return np.array([as_text(value) for value in values], object)
     return np.array(values, kind)
 
 

@@ -51,7 +51,7 @@ class Writer:
         self.state.recipe.require(recipe)
         self.layers = list(self.state.layers)
         self._libraries = list(self.state.libraries)
-        self._recipe = recipe
+        self.recipe = recipe
         self._staged = {name: replace(group, shards={}) for name, group in self.state.groups.items()}
         self.tables = {name: self._load_table(name, group) for name, group in self.state.groups.items()}
         self._published: dict[str, Any] = {}
@@ -101,7 +101,7 @@ class Writer:
 
     def block(self, group: str, index: int) -> Block:
         committed = self._committed(group)
-        return Block(group, index, committed.shard_rows, self._recipe.width, committed.shards.get(index, {}))
+        return Block(group, index, committed.shard_rows, self.recipe.width, committed.shards.get(index, {}))
 
     def stage(self, block: Block, shards: Mapping[int, Shard | None]) -> None:
         """Put shards, already written, into the next commit."""
@@ -140,7 +140,7 @@ class Writer:
         number = self.state.commit + 1
         cells = [change for table in self.tables.values() for change in table.changes]
         changed = cells or self.layers != self.state.layers or any(group.shards for group in self._staged.values())
-        if not changed and self._recipe == self.state.recipe:
+        if not changed and self.recipe == self.state.recipe:
             return None
         groups = {}
         for name, table in self.tables.items():
@@ -150,7 +150,7 @@ class Writer:
             groups[name] = replace(staged, rows=len(table), columns=specs)
         return replace(
             self.state,
-            recipe=self._recipe,
+            recipe=self.recipe,
             commit=number,
             version=number if changed else self.state.version,
             layers=list(self.layers),

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
@@ -53,3 +54,25 @@ def fail(error: Exception, *, as_json: bool) -> NoReturn:
     if as_json:
         show({"error": str(error), "kind": type(error).__name__}, True, print)
     sys.exit(1)
+
+
+class Bars(AbstractContextManager["Bars"]):
+    """A progress line for each kind of row, with its rate and time left. The next starts when the last ends."""
+
+    def __init__(self) -> None:
+        self._bars: dict[str, Any] = {}
+
+    def __call__(self, name: str, done: int, total: int) -> None:
+        from tqdm import tqdm
+
+        if name not in self._bars and all(bar.n == bar.total for bar in self._bars.values()):
+            layout = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left"
+            self._bars[name] = tqdm(desc=name, total=total, unit=" rows", smoothing=0, bar_format=layout, mininterval=0)
+        if (bar := self._bars.get(name)) is not None and done > bar.n:
+            bar.update(done - bar.n)
+            if done == total:
+                bar.close()
+
+    def __exit__(self, *_: object) -> None:
+        for bar in self._bars.values():
+            bar.close()

@@ -1,0 +1,4 @@
+from .checkpoint import model_recipe as model_recipe
+from .encoder import Encoder as Encoder
+from .job import extract as extract
+from .job import plan_extraction as plan_extraction

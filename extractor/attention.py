@@ -1,0 +1,53 @@
+"""Attention over flattened rows.
+
+Blocks see all of a batch as one sequence, (1, token, dim), so their compiled code has a single varying size. Only
+attention knows the rows, from its mask: (token, row length), additive, or empty when a row sees all of itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_NAME = "layertap"
+
+
+@torch.library.custom_op("layertap::attend", mutates_args=())
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """(1, head, token, dim) to (1, token, head, dim)."""
+    length, heads = mask.shape[1], query.shape[1]
+    query, key, value = (part[0].unflatten(1, (-1, length)).transpose(0, 1) for part in (query, key, value))
+    bias = mask.view(-1, 1, length, length) if len(mask) else None
+    if query.is_cuda and key.shape[1] < heads:
+        # The masked CUDA kernels lack grouped heads, but take strides of zero: each group becomes a batch entry.
+        key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
+    output = scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=key.shape[1] < heads)
+    return output.transpose(1, 2).flatten(0, 1).contiguous()[None]
+
+
+@attend.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+
+
+def _forward(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
+    if attention_mask is not None and attention_mask.ndim == 2:
+        return attend(query, key, value, attention_mask, float(options["scaling"])), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_NAME, _forward)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
+
+
+def install(model: nn.Module) -> None:
+    """Let the model's blocks take flattened rows. Its plain forward is unchanged."""
+    for module in model.modules():
+        if config := getattr(module, "config", None):
+            config._attn_implementation = _NAME

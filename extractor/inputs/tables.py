@@ -1,0 +1,162 @@
+"""CSV, TSV, JSON records and Parquet, each read into named columns."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from ...store.errors import InputError
+from .dataset import MAX_COLUMNS
+from .files import Place
+
+_DELIMITERS = ",\t;|"
+_PREAMBLE_LINES = 30
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+
+csv.field_size_limit(2**28)
+
+
+@dataclass
+class Columns:
+    name: str
+    values: dict[str, list[Any]]
+    lines: list[int]
+    """Where each row starts in the file."""
+    decimal: str | None = None
+    """Set when every cell is text, as in a CSV file: the decimal mark that its numbers may use."""
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of `names` that is a column, in any letter case."""
+        folded = {fold(column): column for column in reversed(self.values)}
+        return next(
+            (name if name in self.values else folded[fold(name)] for name in names if fold(name) in folded), None
+        )
+
+    def typed(self, column: str) -> list[Any]:
+        """Text cells become numbers only if all of them are, written as numbers are: 007 stays text."""
+        if self.decimal is None:
+            return self.values[column]
+        cells = [cell.strip() for cell in self.values[column]]
+        distinct = {cell: cell.replace(self.decimal, ".") for cell in set(cells) - {""}}
+        for pattern, kind in ((_INTEGER, int), (_NUMBER, float)):
+            if distinct and all(map(pattern.fullmatch, distinct.values())):
+                return [kind(distinct[cell]) if cell else None for cell in cells]
+        return [cell or None for cell in cells]
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find_header(text: str, known: Collection[str], preferred: str = ",", least: int = 1) -> tuple[int, str, int] | None:
+    """The line, delimiter and width of the first row that names a known column. A title may stand above it."""
+    wanted, found = {fold(name) for name in known}, []
+    for number, line in enumerate(islice(io.StringIO(text[: 2**20], newline=""), _PREAMBLE_LINES)):
+        for delimiter in preferred + _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
+            if (named := len(wanted & set(map(fold, cells)))) >= least:
+                found.append((named, number, delimiter, sum(map(bool, cells))))
+    if not found:
+        return None
+    # A title can be a single known word, such as "Captions"; the header below it then names more.
+    return max(found, key=lambda candidate: (candidate[0], candidate[3] > 1, -candidate[1]))[1:]
+
+
+def read_delimited(place: Place, text: str, known: Collection[str]) -> Columns:
+    header = find_header(text, known, "\t" if place.suffix in (".tsv", ".tab") else ",")
+    if header is None:
+        raise InputError(
+            f"{place.name}, line 1: no header names any of the columns {', '.join(known)}. Add a header, or name "
+            f"the columns (--text-column, --image-column, --languages). The file starts: {text[:80]!r}"
+        )
+    start, delimiter, _ = header
+    try:
+        return _parse(place, text, start, delimiter, csv.QUOTE_MINIMAL)
+    except _QuoteError:
+        if delimiter != "\t":
+            raise
+        return _parse(place, text, start, delimiter, csv.QUOTE_NONE)  # most TSV writers never quote
+
+
+class _QuoteError(InputError):
+    pass
+
+
+def _parse(place: Place, text: str, start: int, delimiter: str, quoting: Any) -> Columns:
+    source = islice(io.StringIO(text, newline=None), start, None)
+    reader = csv.reader(source, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t")
+    line, lines = start + 1, []
+    try:
+        names = [name.strip() for name in next(reader)]
+        _check_names(place, [name for name in names if name], line)
+        needed = max(position for position, name in enumerate(names) if name) + 1
+        cells: list[list[str]] = [[] for _ in names]
+        line = start + reader.line_num + 1
+        for row in reader:
+            if "".join(row).strip():
+                if len(row) < needed or "".join(row[len(names) :]).strip():
+                    raise InputError(
+                        f"{place.name}, line {line}: {len(row)} fields, but the header has {needed}. "
+                        f"A field that holds {delimiter!r} must be in double quotes."
+                    )
+                lines.append(line)
+                for column, cell in zip(cells, row + [""] * (len(names) - len(row))):
+                    column.append(cell)
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise _QuoteError(
+            f"{place.name}, line {line}: a double quote is not closed or not doubled ({error})."
+        ) from None
+    values = {
+        name or f"column_{position + 1}": column
+        for position, (name, column) in enumerate(zip(names, cells))
+        if name or any(column)
+    }
+    return Columns(place.name, values, lines, "," if delimiter == ";" else ".")
+
+
+def _check_names(place: Place, names: Collection[str], line: int) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise InputError(f"{place.name}, line {line}: more than {MAX_COLUMNS} columns.")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{place.name}, line {line}: the column {name!r} appears {count} times.")
+
+
+def from_records(place: Place, records: Iterable[tuple[int, Any]], unit: str = "line") -> Columns:
+    values: dict[str, list[Any]] = {}
+    lines: list[int] = []
+    for line, record in records:
+        if not isinstance(record, dict):
+            raise InputError(f"{place.name}, {unit} {line}: expected a JSON object, found {str(record)[:40]!r}.")
+        if not record.keys() <= values.keys():
+            values |= {name: [None] * len(lines) for name in record if name not in values}
+            _check_names(place, list(values), line)
+        for name, column in values.items():
+            column.append(record.get(name))
+        lines.append(line)
+    return Columns(place.name, values, lines)
+
+
+def read_json_lines(place: Place, encoding: str) -> Columns:
+    lines = enumerate(place.lines(encoding), 1)
+    return from_records(place, ((number, place.parse_json(line, number)) for number, line in lines if line.strip()))
+
+
+def read_parquet(place: Place) -> Columns:
+    import pyarrow.parquet
+
+    with place.open() as file:
+        parquet = pyarrow.parquet.ParquetFile(file)
+        _check_names(place, parquet.schema_arrow.names, 1)
+        if binary := [column.name for column in parquet.schema_arrow if "binary" in str(column.type)]:
+            raise InputError(
+                f"{place.name}: the column {binary[0]!r} holds bytes. Images must be named by path or URL."
+            )
+        table = parquet.read()
+    return Columns(place.name, table.to_pydict(), list(range(1, len(table) + 1)))

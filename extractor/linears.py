@@ -1,0 +1,59 @@
+"""Faster stand-ins for `nn.Linear`."""
+
+import platform
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = torch.finfo(_FP8).max
+_FP8_ALIGNMENT = 16
+
+
+class PackedLinear(nn.Module):
+    """oneDNN on weights laid out once. On AMD processors it is about twice as fast as torch's default, MKL."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight, 1024)
+        self.bias = linear.bias
+
+    def forward(self, values: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(values, self.packed, self.bias, "none", [], "")
+
+
+def _quantise(values: Tensor) -> tuple[Tensor, Tensor]:
+    scale = values.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / _FP8_MAX
+    return (values.float() * scale.reciprocal()).clamp(-_FP8_MAX, _FP8_MAX).to(_FP8), scale
+
+
+class Fp8Linear(nn.Module):
+    """A scale per token and per output channel. One scale for the whole batch would let neighbours change a row."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight, scale = _quantise(linear.weight)
+        self.quantised, self.scale, self.bias = nn.Buffer(weight), nn.Buffer(scale.view(1, -1)), linear.bias
+
+    def forward(self, values: Tensor) -> Tensor:
+        quantised, scale = _quantise(values.flatten(0, -2))
+        output = torch._scaled_mm(
+            quantised, self.quantised.t(), scale, self.scale, self.bias, out_dtype=values.dtype, use_fast_accum=True
+        )
+        return output.unflatten(0, values.shape[:-1])
+
+
+def _stand_in(linear: nn.Linear, fp8: bool) -> Callable[[nn.Linear], nn.Module] | None:
+    weight = linear.weight
+    if fp8 and not any(size % _FP8_ALIGNMENT for size in weight.shape):
+        return Fp8Linear
+    if weight.is_cpu and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+        return PackedLinear if weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
+    return None
+
+
+def replace_linears(block: nn.Module, *, fp8: bool) -> None:
+    for name, module in list(block.named_modules()):
+        if type(module) is nn.Linear and (stand_in := _stand_in(module, fp8 and "router" not in name)):
+            block.set_submodule(name, stand_in(module))

@@ -1,0 +1,111 @@
+"""Load only one stage's tensors, through transformers' own loader."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ..store.errors import ModelError
+from .architecture import Architecture
+from .checkpoint import reading
+
+TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "fp8": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stage runs blocks `start` to `stop - 1`, which give layers `start + 1` to `stop`. The first also gives 0."""
+
+    start: int
+    stop: int
+
+    @property
+    def layers(self) -> range:
+        return range(self.start + 1 if self.start else 0, self.stop + 1)
+
+
+class Absent(nn.Module):
+    """Stands for a module that another stage holds, so that transformers' forward can still be walked through."""
+
+    def __init__(self, width: int | None = None) -> None:
+        super().__init__()
+        self.width = width
+        self.received: dict[str, Any] = {}
+
+    def forward(self, values: torch.Tensor, *_: Any, **keywords: Any) -> torch.Tensor:
+        self.received = keywords
+        if self.width is None:
+            return values
+        return torch.zeros(*values.shape[:2], self.width, device=values.device)
+
+
+def prune(model: Any, architecture: Architecture, span: Span, images: bool) -> None:
+    family = architecture.family
+    decoder = model.get_submodule(family.decoder)
+    for index in range(architecture.depth):
+        if not span.start <= index < span.stop:
+            decoder.layers[index] = Absent()
+    if span.stop < architecture.depth:
+        decoder.norm = Absent()
+    if span.start:
+        for name, module in list(decoder.named_children()):
+            if isinstance(module, nn.Embedding | nn.Linear):
+                setattr(decoder, name, Absent(module.weight.shape[1 if isinstance(module, nn.Embedding) else 0]))
+            elif name == "per_layer_projection_norm":
+                setattr(decoder, name, Absent())
+    if family.decoder:
+        kept = {family.decoder, *(family.vision if images and not span.start else ())}
+        for name in [name for name, _ in model.named_children() if name not in kept]:
+            setattr(model, name, None)
+
+
+def _model_class(architecture: Architecture, span: Span, images: bool) -> Any:
+    """The base model, without an LM head. On the fast path, a subclass that lacks the other stages' modules."""
+    base = transformers.MODEL_MAPPING[type(architecture.config)]
+    base = base[0] if isinstance(base, tuple) else base
+    if not architecture.fast:
+        return base
+
+    def build(self: Any, config: Any) -> None:
+        base.__init__(self, config)
+        prune(self, architecture, span, images)
+
+    # transformers finds a checkpoint's key renamings by the class's name and module.
+    return type(base.__name__, (base,), {"__init__": build, "__module__": base.__module__})
+
+
+def skeleton(architecture: Architecture, span: Span, images: bool) -> nn.Module:
+    """The stage's modules with shapes but no memory."""
+    with reading(architecture.name), torch.device("meta"):
+        return _model_class(architecture, span, images)(architecture.config)
+
+
+def load(folder: Path, architecture: Architecture, span: Span, images: bool, dtype: str, device: torch.device) -> Any:
+    """Raises `ModelError` if the checkpoint leaves any of the stage's tensors unfilled."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or every other stage's tensor is reported as unexpected
+    logging.disable_progress_bar()
+    try:
+        with reading(str(folder)):
+            model, report = _model_class(architecture, span, images).from_pretrained(
+                folder,
+                dtype=TORCH_DTYPES[dtype],
+                device_map={"": device},
+                use_safetensors=True,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+    finally:
+        logging.set_verbosity(verbosity)
+    unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    # An encoder's pooler comes after the last layer, and many checkpoints leave it out.
+    if names := sorted(name for name in unfilled if not name.startswith("pooler.")):
+        raise ModelError(
+            f"The checkpoint in {folder} lacks {len(names)} of the model's tensors, or has them in another shape: "
+            + ", ".join(names[:8])
+        )
+    return model.eval().requires_grad_(False)
