@@ -47,10 +47,10 @@ class Architecture:
         self.fast = bool(known and text.model_type in DECODERS and causal)
         self.fast &= not getattr(text, "attn_logit_softcapping", None)
         self.family = FAMILIES.get(self.name, Family())
-        self.image_token: int | None = getattr(config, "image_token_id", None)
+        self.image_token: int = -1 if (token := getattr(config, "image_token_id", None)) is None else token
         self.reads_texts = hasattr(text, "vocab_size")
         self.reads_images = (
-            getattr(config, "vision_config", None) is not None and self.image_token is not None
+            getattr(config, "vision_config", None) is not None and self.image_token >= 0
         ) or not self.reads_texts
         self.window: int | None = getattr(text, "sliding_window", None)
         self.kinds: list[str] = getattr(text, "layer_types", None) or [SLIDING if self.window else FULL] * self.depth

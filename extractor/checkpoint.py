@@ -33,6 +33,10 @@ class _LateBar(tqdm):
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 2})
 
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        if self.n:
+            super().refresh(*arguments, **options)
+
 
 @contextmanager
 def reading(model: str) -> Iterator[None]:
@@ -60,7 +64,7 @@ def locate(model: str, revision: str | None) -> Path:
     if Path(model).is_dir():
         return Path(model)
     with reading(model):
-        files = {"allow_patterns": _FILES, "ignore_patterns": "*/*"}
+        files: dict[str, Any] = {"allow_patterns": _FILES, "ignore_patterns": "*/*"}
         return Path(huggingface_hub.snapshot_download(model, revision=revision, tqdm_class=_LateBar, **files))
 
 

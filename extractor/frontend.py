@@ -109,7 +109,7 @@ class Frontend:
         else:
             arrays, slots = {"pixel_values": self.pixels(picture)["pixel_values"]}, self._slots
         start = len(self._opening)
-        return Item((*self._opening, *[self.architecture.image_token] * slots), range(start, start + slots), arrays)  # type: ignore[list-item]
+        return Item((*self._opening, *[self.architecture.image_token] * slots), range(start, start + slots), arrays)
 
     def pixels(self, picture: Image.Image, **settings: Any) -> dict[str, Any]:
         """The image processor's own output, as the model's plain forward takes it."""
@@ -129,7 +129,7 @@ class Frontend:
         return (edge // config.vision_config.patch_size // config.scale_factor) ** 2
 
     def _image_opening(self) -> list[int]:
-        """The tokens before the first slot. Made once: a whole processor is not thread-safe, and retokenizes each time."""
+        """The tokens before the first slot. A whole processor would make them anew for each image."""
         architecture = self.architecture
         placeholder = _placeholder(self.tokenizer, architecture)
         before, found, _ = (self.recipe.chat or "").partition(placeholder)

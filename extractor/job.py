@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -103,7 +103,7 @@ class _Job:
 
         revision = settings.revision or (recipe.revision if recipe and recipe.model == model else None)
         self.architecture: Architecture = checkpoint.read_architecture(model, revision)
-        self.dtype = settings.dtype and checkpoint.require_dtype(settings.dtype) or (recipe and recipe.dtype)
+        self.dtype = (settings.dtype and checkpoint.require_dtype(settings.dtype)) or (recipe and recipe.dtype)
         self._keep_readable()
         if not dry:
             locate_images(self.dataset, source, settings.images)
@@ -184,10 +184,9 @@ def extract(
             run.run(_builder(plan, recipe, frozenset(run.totals), stack), plan.replicas)
         writer.commit()
         seconds = time.monotonic() - run.began if run.began else 0.0
-    summary = info(store)
     return Extraction(
-        *(getattr(summary, part.name) for part in fields(summary)),
-        dict(run.computed), seconds, len(plan.stages), plan.replicas, run.restarts, run.self_check, notes,
+        **vars(info(store)), computed=dict(run.computed), seconds=seconds, stages=len(plan.stages),
+        replicas=plan.replicas, restarts=run.restarts, self_check=run.self_check, notes=notes,
     )  # fmt: skip
 
 

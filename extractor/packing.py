@@ -125,7 +125,8 @@ def text_batches(items: Iterable[Numbered], budget: int, *, share: bool = True) 
     def row_size(pair: Numbered) -> int:
         return max(ROW_TOKENS, 1 << (len(pair[1].ids) - 1).bit_length())
 
-    for size, members in groupby(sorted(items, key=row_size), key=row_size):
+    for size, group in groupby(sorted(items, key=row_size), key=row_size):
+        members = list(group)
         trees = list(_grow(members, size)) if share else [_Tree().add(*member) for member in members]
         yield from _batches(trees, budget, images=False)
 

@@ -7,6 +7,7 @@ that block in float32.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -120,7 +121,7 @@ class _Rehearsal:
         for index in range(stage.span.start, stage.span.stop):
             block, arguments = stage.decoder.layers[index], stage.arguments(index, flow)
             self.inputs[index] = (flow.hidden, _as(stage.dtype, arguments))
-            self.expected[index + 1] = self._both(lambda dtype, index=index: self._alone(index, dtype), block)
+            self.expected[index + 1] = self._both(partial(self._alone, index), block)
             flow.hidden = stage.run_block(block, flow.hidden, arguments)
         self.onward = replace(trial, batch=stage.leave(self.batch, flow), pixels={})
 
@@ -147,7 +148,7 @@ class _Rehearsal:
         carried = {name: value for name, value in arguments.items() if name not in self.own[0][index]}
         outputs = []
         for path, own in zip(self.paths, self.own):
-            mine, rest = tree_map_only(Tensor, lambda tensor, path=path: tensor[..., path, :], (hidden, carried))
+            mine, rest = tree_map_only(Tensor, partial(torch.index_select, dim=-2, index=path), (hidden, carried))
             outputs.append(self.stage.decoder.layers[index](mine.to(dtype), **_as(dtype, rest | own[index]))[0])
         return torch.cat(outputs)
 

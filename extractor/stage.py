@@ -19,7 +19,8 @@ from .loading import Span
 from .packing import Batch
 from .pooling import Pooled, upload
 
-_TOWER_IMAGES = 16
+_TOWER_IMAGES = {"cuda": 16, "cpu": 1}
+"""Images in the tower at once. On a CPU, more would spill out of its cache."""
 
 
 @dataclass
@@ -116,7 +117,8 @@ class Stage:
         tokens = tokens.masked_fill(slots, self.architecture.text.pad_token_id if self.architecture.gemma4 else 0)
         hidden = self.decoder.embed_tokens(tokens.view(1, -1))
         if batch.pictures:
-            features = torch.cat([self.image_features(arrays) for arrays in _like_shapes(batch.pictures)])
+            groups = _like_shapes(batch.pictures, _TOWER_IMAGES[self.device.type])
+            features = torch.cat([self.image_features(arrays) for arrays in groups])
             hidden[0, upload(batch.bags, self.device)] = features.to(self.dtype)
         per_layer = None
         if getattr(self.decoder, "hidden_size_per_layer_input", 0):
@@ -133,9 +135,9 @@ class Stage:
         return torch.zeros_like(sees, dtype=self.dtype).masked_fill_(~sees, -torch.inf).flatten(0, 1).detach()
 
 
-def _like_shapes(pictures: list[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+def _like_shapes(pictures: list[dict[str, np.ndarray]], most: int) -> Iterator[dict[str, np.ndarray]]:
     for _, run in groupby(pictures, key=lambda arrays: arrays["pixel_values"].shape):
         same = list(run)
-        count = -(-len(same) // -(-len(same) // _TOWER_IMAGES))
+        count = -(-len(same) // -(-len(same) // most))
         for start in range(0, len(same), count):
             yield {name: np.concatenate([arrays[name] for arrays in same[start : start + count]]) for name in same[0]}

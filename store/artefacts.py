@@ -4,7 +4,7 @@ import os
 import re
 
 from .errors import InputError, NotFoundError
-from .objects import ABSENT, PRIVATE, connect
+from .objects import ABSENT, PRIVATE, Objects, connect
 
 _NAME = re.compile(r"\w[\w.@+=-]{0,199}", re.ASCII)
 
@@ -12,7 +12,7 @@ _NAME = re.compile(r"\w[\w.@+=-]{0,199}", re.ASCII)
 class Artefacts:
     """Files by kind and name under a store's URL, or under any other folder or S3 prefix."""
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    def __init__(self, url: str | os.PathLike[str] | Objects) -> None:
         self.objects = connect(url)
 
     def save(self, kind: str, name: str, data: bytes, *, new: bool = False) -> str:

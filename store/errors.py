@@ -33,7 +33,11 @@ class DamagedError(LayertapError):
 
 
 class StorageError(LayertapError):
-    """The storage is unreachable, full, read-only, or refuses the credentials."""
+    """The storage is unreachable, full, or refuses the credentials."""
+
+
+class ReadOnlyError(StorageError):
+    """The storage answers, but does not take writes from us."""
 
 
 class ConflictError(StorageError):

@@ -95,7 +95,7 @@ def _check(name: str, group: dict[str, NDArray[Any]], shape: tuple[int, int, int
         if key in POOLINGS[name]:
             if values.shape != shape or values.dtype.kind != "f" or not values.size:
                 raise InputError(
-                    f"`{name}/{key}` is {values.dtype} {values.shape}; it must be floats of (layer, row, dim) = {shape}."
+                    f"`{name}/{key}` is {values.dtype} {values.shape}; expected floats, (layer, row, dim) = {shape}."
                 )
             group[key] = values.astype(np.float32, copy=False)
         elif key not in _DERIVED and values.shape != shape[1:2]:

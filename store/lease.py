@@ -63,23 +63,17 @@ class Lease:
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._lock: int | None = None
         try:
-            if isinstance(objects, Folder):
-                self._lock = objects.lock("lease", wait=False)
-            tag = objects.tag(KEY)
-            self.inherited = bool(_holder(objects).get("token"))
+            self.inherited = self._acquire()
             """Whether the last holder never released it, and so may still wake."""
-            if self.inherited and self._lock is None:
-                self._outwait(tag)
-            objects.put(KEY, self._record(), expect=tag)
-        except ConflictError:
+        except BaseException as error:
+            self._unlock()
+            if not isinstance(error, ConflictError):
+                raise
             holder = _holder(objects)
             raise LeaseError(
                 f"Another job is writing to {objects.url} (process {holder.get('pid')} on {holder.get('host')}). "
                 "Wait for it to end, or stop it."
             ) from None
-        if self._lock is None:
-            self._require_conditions()
-            self._heart.start()
 
     def release(self) -> None:
         self._stop.set()
@@ -87,6 +81,22 @@ class Lease:
             self._heart.join()
         with suppress(LeaseError, StorageError):
             self.fence.put(KEY, b"{}")
+        self._unlock()
+
+    def _acquire(self) -> bool:
+        objects = self._objects
+        if isinstance(objects, Folder):
+            self._lock = objects.lock("lease", wait=False)
+        tag, inherited = objects.tag(KEY), bool(_holder(objects).get("token"))
+        if inherited and self._lock is None:
+            self._outwait(tag)
+        objects.put(KEY, self._record(), expect=tag)
+        if self._lock is None:
+            self._require_conditions()
+            self._heart.start()
+        return inherited
+
+    def _unlock(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None

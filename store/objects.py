@@ -1,5 +1,7 @@
 """Whole objects under one root, in a folder, on S3 or over HTTP, with atomic and conditional writes."""
 
+import copy
+import errno
 import fcntl
 import os
 import uuid
@@ -8,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any
 
-from .errors import ConflictError, InputError, StorageError
+from .errors import ConflictError, InputError, ReadOnlyError, StorageError
+from .recipe import content_hash
 
 PRIVATE = "_layertap"
 ABSENT = "absent"
@@ -27,16 +31,28 @@ class Objects(ABC):
             return self._get(key, start, end)
         return None
 
-    def tag(self, key: str) -> str:
-        """A value that changes whenever the object does."""
+    def stat(self, key: str) -> tuple[str, int]:
+        """The object's tag, which changes whenever it does, and its size."""
         with self._errors(), suppress(FileNotFoundError, NotADirectoryError):
-            return self._tag(key)
-        return ABSENT
+            return self._stat(key)
+        return ABSENT, 0
+
+    def tag(self, key: str) -> str:
+        return self.stat(key)[0]
+
+    def delete(self, key: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            self._delete(key)
 
     def put(self, key: str, data: bytes, *, expect: str | None = None) -> None:
         """Write all of `data` or none. With `expect`, raise `ConflictError` unless the object has that tag."""
         with self._errors():
-            self._put(key, data, expect)
+            try:
+                self._put(key, data, expect)
+            except OSError as error:
+                if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+                    raise ReadOnlyError(f"Cannot write to {self.url}: {error}") from error
+                raise
 
     def names(self, prefix: str = "") -> list[str]:
         """The names directly under `prefix`, sorted."""
@@ -44,6 +60,12 @@ class Objects(ABC):
             paths = self._list(prefix)
             return sorted({name for path in paths if not (name := path.rstrip("/").split("/")[-1]).startswith(".")})
         return []
+
+    def child(self, name: str) -> "Objects":
+        """The objects under one of `names()`, through the same client."""
+        child = copy.copy(self)
+        child.url = f"{self.url}/{name}"
+        return child
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -62,7 +84,10 @@ class Objects(ABC):
     def _get(self, key: str, start: int | None, end: int | None) -> bytes: ...
 
     @abstractmethod
-    def _tag(self, key: str) -> str: ...
+    def _stat(self, key: str) -> tuple[str, int]: ...
+
+    @abstractmethod
+    def _delete(self, key: str) -> None: ...
 
     @abstractmethod
     def _put(self, key: str, data: bytes, expect: str | None) -> None: ...
@@ -93,9 +118,12 @@ class Folder(Objects):
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))
 
-    def _tag(self, key: str) -> str:
+    def _stat(self, key: str) -> tuple[str, int]:
         stat = Path(self.url, key).stat()
-        return f"{stat.st_ino:x}-{stat.st_mtime_ns:x}-{stat.st_size:x}"
+        return ABSENT if S_ISDIR(stat.st_mode) else f'"{stat.st_ino:x}-{stat.st_mtime_ns:x}"', stat.st_size
+
+    def _delete(self, key: str) -> None:
+        Path(self.url, key).unlink()
 
     def _put(self, key: str, data: bytes, expect: str | None) -> None:
         path = Path(self.url, key)
@@ -136,7 +164,7 @@ class Remote(Objects):
 
 class S3(Remote):
     @cached_property
-    def fs(self) -> Any:  # type: ignore[override]
+    def fs(self) -> Any:
         import s3fs
 
         patience = {"connect_timeout": 5, "read_timeout": 60, "retries": {"max_attempts": 1}}
@@ -158,8 +186,12 @@ class S3(Remote):
         bucket, path, _ = self.fs.split_path(self._path(key))
         return self.fs.call_s3(method, Bucket=bucket, Key=path, **arguments)
 
-    def _tag(self, key: str) -> str:
-        return self._call("head_object", key)["ETag"]
+    def _stat(self, key: str) -> tuple[str, int]:
+        head = self._call("head_object", key)
+        return head["ETag"], head["ContentLength"]
+
+    def _delete(self, key: str) -> None:
+        self._call("delete_object", key)
 
     def _put(self, key: str, data: bytes, expect: str | None) -> None:
         condition = {} if expect is None else {"IfNoneMatch": "*"} if expect == ABSENT else {"IfMatch": expect}
@@ -179,7 +211,7 @@ class S3(Remote):
 
 class Http(Remote):
     @cached_property
-    def fs(self) -> Any:  # type: ignore[override]
+    def fs(self) -> Any:
         import fsspec
 
         return fsspec.filesystem("http")
@@ -187,11 +219,15 @@ class Http(Remote):
     def kvstore(self) -> dict[str, Any]:
         return {"driver": "http", "base_url": self.url}
 
-    def _tag(self, key: str) -> str:
-        return str(hash(self._get(key, None, None)))
+    def _stat(self, key: str) -> tuple[str, int]:
+        data = self._get(key, None, None)  # not every server gives an ETag
+        return f'"{content_hash(data)}"', len(data)
 
     def _put(self, key: str, data: bytes, expect: str | None) -> None:
-        raise StorageError(f"{self.url} is read-only: writing needs a folder or an s3:// URL.")
+        self._delete(key)
+
+    def _delete(self, key: str) -> None:
+        raise ReadOnlyError(f"{self.url} is read-only: writing needs a folder or an s3:// URL.")
 
 
 @contextmanager
@@ -202,8 +238,10 @@ def _closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def connect(url: str | os.PathLike[str]) -> Objects:
+def connect(url: str | os.PathLike[str] | Objects) -> Objects:
     """The objects at a path or a file://, s3://, http:// or https:// URL. Nothing is contacted yet."""
+    if isinstance(url, Objects):
+        return url
     scheme, _, rest = os.fspath(url).rpartition("://")
     if scheme in ("", "file") and rest:
         return Folder(os.path.abspath(os.path.expanduser(rest)))

@@ -24,7 +24,7 @@ _READERS = 4
 _IMPATIENT = {"max_retries": 1, "initial_delay": "20ms", "max_delay": "100ms"}
 
 
-def open_store(url: str | os.PathLike[str]) -> "Store":
+def open_store(url: str | os.PathLike[str] | Objects) -> "Store":
     """The store at a path or a file://, s3:// or http(s):// URL, as of its newest commit."""
     objects = connect(url)
     if (latest := manifest.load(objects)) is None:
@@ -43,8 +43,8 @@ class Store:
         self.name = self.url.rsplit("/", 1)[-1].removesuffix(".zarr")
         self.version = f"{state.uid}-{state.version}"
         """Changes whenever rows, columns or states do."""
-        self.artefacts = Artefacts(self.url)
-        self.artefacts.objects = objects
+        self.artefacts = Artefacts(objects)
+        self._marker_tag: str | None = None
         earlier = previous.collections if previous and previous.manifest.uid == state.uid else {}
         self.collections: dict[str, Collection] = {
             name: Collection(objects, state, name, earlier.get(name)) for name in state.groups
@@ -61,7 +61,7 @@ class Store:
     def refresh(self) -> "Store":
         """The newest snapshot: this one, after two small requests, if nothing has been committed since."""
         seen = self.objects.tag(manifest.marker_key(self.manifest.commit))
-        unchanged = seen == self.__dict__.get("_marker_tag")
+        unchanged = seen == self._marker_tag
         if unchanged and self.objects.get(manifest.marker_key(self.manifest.commit + 1), 0, 1) is None:
             return self
         if (latest := manifest.load(self.objects)) is None:
@@ -116,6 +116,9 @@ class Collection:
     @cached_property
     def _index(self) -> dict[str, int]:
         return dict(zip(self.ids.tolist(), range(len(self))))
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._index
 
     def locate(self, ids: Sequence[str]) -> NDArray[np.int64]:
         """The rows of `ids`, in their order."""

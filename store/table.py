@@ -41,7 +41,7 @@ class Table:
             for name, kind in self.kinds.items():
                 self.values[name] = np.concatenate([self[name], _blank(kind, len(new))])
                 self._touch(name, rows[new])
-            self.set("id", rows[new], [ids[position] for position in new])
+            self.set("id", rows[new], [ids[position] for position in new.tolist()])
             for name in self.kinds.keys() - self.own.keys() - cells.keys():
                 self.set(name, rows[new], [None] * len(new))
         for name, values in cells.items():

@@ -1,6 +1,7 @@
 """Each vector equals plain transformers on that row alone."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def assert_equal(found, expected, tolerance=1e-4):
 
 def through_stages(recipe, cuts, group, contents, **changes):
     edges = [0, *cuts, recipe.depth]
-    setups = [Setup(recipe, Span(a, b), frozenset([group]), "cpu", 2, 256) for a, b in zip(edges, edges[1:])]
+    setups = [Setup(recipe, Span(a, b), frozenset([group]), "cpu", 2, 256) for a, b in pairwise(edges)]
     replica = LocalReplica([replace(setup, **changes) for setup in setups])
     errors = replica.start()
     task = Task(Inputs(group, dict(enumerate(contents))), frozenset(range(recipe.depth + 1)), Gather())
@@ -107,7 +108,7 @@ def test_reduced_precision_stays_near_float32_and_reports_its_error(tiny, name, 
         found, errors = through_stages(recipe, [3], group, contents)
         assert 1e-4 < worst_error(found["mean"][:2], expected["mean"][:2]) < bound
         assert {error.layer for error in errors} >= set(range(1, 7))
-        assert all(0 < error.plain_error and 0 < error.error < bound for error in errors)
+        assert all(error.plain_error > 0 and 0 < error.error < bound for error in errors)
 
 
 def test_compiled_blocks_serve_every_shape_without_recompiling(tiny):
