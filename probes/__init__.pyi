@@ -1,3 +1,4 @@
+from .nearest.index import build_index as build_index
 from .reports.report import Report as Report
 from .reports.shelf import list_reports as list_reports
 from .reports.shelf import load_report as load_report

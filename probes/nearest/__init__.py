@@ -1,0 +1,1 @@
+"""Nearest rows through a head: exactly, or through a saved index."""
