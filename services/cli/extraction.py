@@ -2,7 +2,8 @@
 
 import json
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,6 +17,16 @@ if TYPE_CHECKING:
     from ...extractor.job import DryRun, Extraction
 
 app = typer.Typer()
+
+
+@contextmanager
+def resumable() -> Iterator[Bars]:
+    try:
+        with Bars() as progress:
+            yield progress
+    except KeyboardInterrupt:
+        print("Stopped. Finished blocks are kept: run the same command to resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def describe_extraction(result: "Extraction") -> None:
@@ -101,11 +112,7 @@ def extract(
         return show(plan, as_json, _describe_plan)
     if store is None or gpus or gpu_memory:
         raise InputError("--gpus and --gpu-memory go with --dry-run." if store else "Name a store with --store.")
-    try:
-        with Bars() as progress:
-            result = extractor.extract(source, store, progress=progress, **options)
-    except KeyboardInterrupt:
-        print("Stopped. Finished blocks are kept: run the same command to resume.", file=sys.stderr)
-        raise typer.Exit(130) from None
+    with resumable() as progress:
+        result = extractor.extract(source, store, progress=progress, **options)
     show(result, as_json, describe_extraction)
     raise typer.Exit(0 if all(group.failed < group.rows for group in result.collections.values()) else 1)

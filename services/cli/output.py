@@ -66,8 +66,9 @@ class Bars(AbstractContextManager["Bars"]):
         from tqdm import tqdm
 
         if name not in self._bars and all(bar.n == bar.total for bar in self._bars.values()):
+            unit = " rows" if name in ("images", "texts") else " steps"
             layout = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left"
-            self._bars[name] = tqdm(desc=name, total=total, unit=" rows", smoothing=0, bar_format=layout, mininterval=0)
+            self._bars[name] = tqdm(desc=name, total=total, unit=unit, smoothing=0, bar_format=layout, mininterval=0)
         if (bar := self._bars.get(name)) is not None and done > bar.n:
             bar.update(done - bar.n)
             if done == total:
