@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -171,12 +172,12 @@ class Bench:
         for group, contents in self.inputs.items():
             published, plain = (getattr(self.loops, f"{name}_{group}") for name in ("published", "plain"))
             published(contents if self.gpu else contents[: len(contents) // 8])  # a GPU plans attention for each shape
-            seconds, result = timed(lambda: published(contents), self.repeats)  # noqa: B023
+            seconds, result = timed(partial(published, contents), self.repeats)
             self.report(group, "published", seconds)
             self.expected[group] = first_rows(*result)
-            trials = {size: timed(lambda: plain(contents, size), 1)[0] for size in sizes[group]}  # noqa: B023
+            trials = {size: timed(partial(plain, contents, size), 1)[0] for size in sizes[group]}
             size = min(trials, key=trials.get)
-            seconds, result = timed(lambda: plain(contents, size), self.repeats)  # noqa: B023
+            seconds, result = timed(partial(plain, contents, size), self.repeats)
             self.report(group, "plain", min(seconds, trials[size]), batch=size)
             self.errors[f"{group}: plain against published"] = difference(first_rows(*result), self.expected[group])
 
@@ -189,10 +190,9 @@ class Bench:
         self.errors[f"{dtype}: each block against float32"] = [asdict(error) for error in checks]
         print(f"{dtype}: self-check and compilation took {seconds:.0f} s", file=sys.stderr)
         for group, contents in self.inputs.items():
-            first, _ = timed(lambda: run_engine(replica, group, contents, self.recipe.depth), 1)  # noqa: B023
-            seconds, (states, tokens) = timed(
-                lambda: run_engine(replica, group, contents, self.recipe.depth), self.repeats
-            )  # noqa: B023
+            run = partial(run_engine, replica, group, contents, self.recipe.depth)
+            first, _ = timed(run, 1)
+            seconds, (states, tokens) = timed(run, self.repeats)
             flops = 2 * tokens * self.parameters[0]
             if group == "images":
                 flops += tower_flops(replica, self.parameters[1], self.model.config.vision_config, contents)
