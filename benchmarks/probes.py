@@ -11,20 +11,20 @@ import json
 import multiprocessing
 import platform
 import re
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch.nn import functional
 
 from layertap.probes.algebra import device, inner
 from layertap.probes.retrieval import cca
 from layertap.probes.retrieval.fitting import Plan, profile_layer
-from layertap.probes.retrieval.pairs import find_pairs, split_pairs
+from layertap.probes.retrieval.pairs import split_store
 from layertap.store import import_states, open_store
 
 LAYER = 1
@@ -55,7 +55,7 @@ def make_store(url, pairs, width):
 
 
 def split_of(store):
-    return split_pairs(store, find_pairs(store, [LAYER])[0], None, None, 0)
+    return split_store(store, [LAYER])[0]
 
 
 def published_loop(images, texts, train, test):
@@ -87,10 +87,17 @@ def our_layer(store, probe):
     return float(np.mean(np.array(outcome.test[""].ranks) == 1))
 
 
+def others_cpu():
+    machine = psutil.cpu_times()
+    return machine.user + machine.system - time.process_time()
+
+
 def timed(function, *arguments):
-    start = time.perf_counter()
+    """`other_load` is how many cores other processes used meanwhile: well above 0, the time is not to be trusted."""
+    start, others = time.perf_counter(), others_cpu()
     r1 = function(*arguments)
-    return {"seconds": round(time.perf_counter() - start, 3), "r1": round(r1, 4)}
+    seconds = time.perf_counter() - start
+    return {"seconds": round(seconds, 3), "r1": round(r1, 4), "other_load": round((others_cpu() - others) / seconds, 2)}
 
 
 def speed(url, options):
@@ -105,9 +112,7 @@ def speed(url, options):
         for function, *arguments in arms.values():
             function(*arguments)
     runs = [{name: timed(*arm) for name, arm in arms.items()} for _ in range(options.repeats)]
-    result = {
-        name: runs[0][name] | {"seconds": statistics.median(run[name]["seconds"] for run in runs)} for name in arms
-    }
+    result = {name: min((run[name] for run in runs), key=lambda run: run["seconds"]) for name in arms}
     for arm in result.values():
         arm["speedup"] = round(result["published_loop"]["seconds"] / arm["seconds"], 2)
     if "cca" in arms:
@@ -137,7 +142,7 @@ def main():
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--pairs", type=int)
     parser.add_argument("--width", type=int, default=5376)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=1, help="Each arm's fastest run is shown.")
     parser.add_argument("--probes", type=lambda names: names.split(","))
     parser.add_argument("--store", help="Keep the synthetic store here, and reuse it if it exists.")
     options = parser.parse_args()

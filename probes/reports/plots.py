@@ -1,6 +1,7 @@
 """Charts as SVG."""
 
 import io
+import threading
 import warnings
 from collections import defaultdict
 
@@ -15,6 +16,20 @@ _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ["-", "--", "-."]
 _REFERENCES = [":", (0, (6, 2, 1, 2)), (0, (2, 4))]
 _PANELS_ACROSS = 4
+_NAMES = {
+    "r1": "R@1",
+    "t2i_r1": "R@1",
+    "median": "median rank",
+    "n": "training images",
+    "pool": "pool size",
+    "chance_r1": "chance",
+    "chance_median": "chance",
+    "shuffled_r1": "shuffled pairs",
+    "cosine_r1": "cosine's best",
+    "blind": "image-blind",
+}
+_SETTINGS = threading.Lock()
+"""Matplotlib's settings are global."""
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -33,27 +48,31 @@ def draw(chart: Chart, rows: list[Row]) -> bytes | None:
         return None
     labels = list(dict.fromkeys(_label(chart, row) for row in rows))
     across, down = min(len(panels), _PANELS_ACROSS), -(-len(panels) // _PANELS_ACROSS)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
+    with _SETTINGS, matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
         figure = Figure(figsize=(7.5 if across == 1 else 11, 3.4 if down == 1 else 2.8 * down), layout="constrained")
         grid = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
         for axes, panel in zip(grid, panels):
             shown = [row for row in rows if row.get(chart.x) is None or row.get(chart.panel or "") == panel]
             _draw_panel(axes, chart, shown, labels)
-            axes.set(xlabel=chart.x, title=f"{chart.panel}: {panel}" if chart.panel else "")
+            axes.set(xlabel=_name(chart.x), title=f"{chart.panel}: {panel}" if chart.panel else "")
         for axes in grid[len(panels) :]:
             axes.remove()
         for axes in grid[::across]:
-            axes.set_ylabel(chart.y)
+            axes.set_ylabel(_name(chart.y))
         lines = {str(line.get_label()): line for axes in grid for line in axes.get_lines()}
         figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
         figure.savefig(svg := io.BytesIO(), format="svg")
     return svg.getvalue()
 
 
+def _name(column: str) -> str:
+    return _NAMES.get(column, column.replace("_", " "))
+
+
 def _label(chart: Chart, row: Row) -> str:
     parts = (f"layer {row[name]}" if name == "layer" else str(row[name]) for name in chart.series)
-    return ", ".join(parts) or chart.y
+    return ", ".join(parts) or _name(chart.y)
 
 
 def _draw_panel(axes: Axes, chart: Chart, rows: list[Row], labels: list[str]) -> None:
@@ -79,7 +98,9 @@ def _draw_panel(axes: Axes, chart: Chart, rows: list[Row], labels: list[str]) ->
                 values[row[chart.x]].append(row[level])
         x = sorted(values)
         if x:
-            axes.plot(x, [sum(values[at]) / len(values[at]) for at in x], color="#666", linestyle=dashes, label=level)
+            axes.plot(
+                x, [sum(values[at]) / len(values[at]) for at in x], color="#666", linestyle=dashes, label=_name(level)
+            )
     _scale(axes, chart, all(isinstance(row.get(chart.x), int | None) for row in rows))
 
 

@@ -190,7 +190,7 @@ def _verdict(scores: Scores, layer: int, pooling: str, validated: bool) -> tuple
     why = "best on validation pairs" if validated else "best on these same pairs, so an optimistic figure"
     sentence = f"cosine ({pooling}) is {why}, at layer {layer}: R@1 {estimate(_hits(best))} over all languages."
     sentence += noise_sentence(rivals) if len(leads) > 1 else ""
-    sentence += f" At chance there: {', '.join(flat)}." if flat else " Every language is above chance there."
+    sentence += f" At chance there: {', '.join(flat)}." if flat else " Every language's mean rank beats chance there."
     evidence = f"{len(best) - len(flat)} of {len(best)} languages at layer {layer}"
     claims = [claim(f"Translations ({pooling}) are found above chance in every language", not flat, evidence)]
     if len(leads) > 1:

@@ -19,7 +19,7 @@ from .heads import Head, layer_inputs
 from .pairs import DEFAULT_POOL, MAX_POOL, MIN_ROWS, Pairs, as_pool, find_pairs, left_out
 from .ranking import Embedded, Ranks
 from .sources import centred, open_sources
-from .statistics import CUTS, estimate, gap, hits, summarise
+from .statistics import CUTS, gap, hits, recall, summarise
 
 COLUMNS = ["head", "r1", "r1_low", "r1_high", "r5", "r10", "median", "t2i_r1", "shuffled_r1", "chance_r1", "ties"]
 
@@ -88,11 +88,11 @@ def evaluate(
     steps.advance()
     strongest = max(controls, key=lambda name: hits(controls[name][""].ranks).mean())
     findings = [
-        f"{info.name} has R@1 {estimate(hits(own[''].ranks))} on {len(pool):,} images that it has not trained on "
+        f"{info.name} has R@1 {recall(own[''].ranks)} on {len(pool):,} images that it has not trained on "
         f"(chance {1 / len(pool):.3f}); {omitted['excluded_images']:,} that it has trained on are excluded.",
         f"Its lead over the strongest control, {strongest}, is {gap(own[''].ranks, controls[strongest][''].ranks):+}.",
     ]
-    recall = [{"head": row["head"], "k": k} | _recall_at(row, k) for row in rows for k in CUTS]
+    curve = [{"head": row["head"], "k": k} | _recall_at(row, k) for row in rows for k in CUTS]
     report = Report(
         kind="evaluation",
         rows=rows,
@@ -102,7 +102,7 @@ def evaluate(
         origins=[Origin.of(store)],
         settings={"head": head, "head_id": info.id, "seed": seed},
         counts={"holdout_images": len(pool), "holdout_texts": len(pool.texts)} | omitted,
-        tables={"recall": recall},
+        tables={"recall": curve},
         charts=[Chart("Image to caption: recall at k", "k", "recall", ["head"], table="recall", levels=["chance"])],
     )
     return save_report(report, artefacts_of(store, out))

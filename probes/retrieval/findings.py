@@ -6,7 +6,7 @@ from itertools import combinations
 
 from ..reports.report import Row
 from .fitting import Outcome
-from .statistics import Estimate, above_chance, estimate, gap, hits
+from .statistics import Estimate, above_chance, gap, recall
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class Preference:
         head = self.best.head
         return (
             {"probe": head.probe, "pooling": head.pooling, "layer": head.layer}
-            | estimate(hits(self.best.test[""].ranks)).columns("r1")
+            | recall(self.best.test[""].ranks).columns("r1")
             | {"signal": self.signal, "void": bool(self.fault), "reference_layer": self.reference.head.layer}
             | self.lead_over(self.reference).columns("gain")
             | {"layers_within_noise": " ".join(map(str, self.rivals()))}
         )
 
     def sentence(self) -> str:
-        score = f"R@1 {estimate(hits(self.best.test[''].ranks))}"
+        score = f"R@1 {recall(self.best.test[''].ranks)}"
         if self.fault:
             return f"{self.label} is void: {self.fault}. Its rows stay as a null result ({score})."
         if not self.signal:

@@ -24,9 +24,9 @@ RANKS = (
     "gives each query another image's caption as its answer."
 )
 INTERVALS = (
-    "Intervals are 95% percentile bootstraps over query images (1,000 resamples, the gallery fixed), paired when two "
-    "results are compared, and not corrected for the number of comparisons. At chance means that the mean rank does "
-    "not differ from a uniform draw's at p < 0.002."
+    "Intervals are 95% percentile bootstraps over queries (1,000 resamples, the gallery fixed; exact binomial for a "
+    "recall of 0 or 1), paired when two results are compared, and not corrected for the number of comparisons. At "
+    "chance means that the mean rank is not better than a uniform draw's at p < 0.002."
 )
 GATE = (
     "The control gate: the reference is the cosine probe at its best layer on validation rows, with the same pooling "

@@ -85,7 +85,10 @@ def find_pairs(store: Store, layers: list[int], skip: NDArray[np.bool_] | None =
         good_texts &= ~negative
     if skip is not None:
         counts["excluded_images"] = int((good_images & skip).sum())
-        good_images &= ~skip
+        skipped = set(images.ids[skip])
+        theirs = np.array([id_ in skipped for id_ in texts.column("image_id")], bool)
+        counts["excluded_texts"] = int((good_texts & theirs).sum())
+        good_images, good_texts = good_images & ~skip, good_texts & ~theirs
     row_of = {id_: row for row, id_ in enumerate(images.ids) if good_images[row]}
     owner = np.array([row_of.get(id_, -1) if id_ else -1 for id_ in texts.column("image_id")], np.int64)
     captioned = np.unique(owner[good_texts & (owner >= 0)])
@@ -129,13 +132,21 @@ def as_pool(store: Store, pairs: Pairs) -> Pairs:
     return replace(pairs, texts=merge_twins(store, pairs.texts))
 
 
-def split_pairs(
-    store: Store, pairs: Pairs, holdout: int | None, validation: int | None, seed: int, *, test: bool = True
-) -> Split:
-    """Of `default_rng(seed).permutation`, the first images are held out and the next are for validation.
+def split_store(
+    store: Store,
+    layers: list[int],
+    *,
+    holdout: int | None = None,
+    validation: int | None = None,
+    seed: int = 0,
+    skip: NDArray[np.bool_] | None = None,
+    test: bool = True,
+) -> tuple[Split, dict[str, int]]:
+    """Divide what `find_pairs` finds: of `default_rng(seed).permutation`, the first are held out, the next validate.
 
     Without `test`, as when heads are scored on another store, the validation rows stand in for the held-out ones.
     """
+    pairs, omitted = find_pairs(store, layers, skip)
     total = len(pairs)
     if holdout is None:
         holdout = max(MIN_ROWS, min(DEFAULT_POOL, total // 4)) if test else 0
@@ -147,7 +158,7 @@ def split_pairs(
     if total < end + MIN_ROWS:
         raise InputError(
             f"Too few pairs: {store.name} has {total:,} usable images with captions, but {holdout:,} held out, "
-            f"{validation:,} for validation and {MIN_ROWS} to fit on need {end + MIN_ROWS:,}."
+            f"{validation:,} for validation and {MIN_ROWS} to fit on need {end + MIN_ROWS:,} ({describe(omitted)})."
         )
     order = np.random.default_rng(within("seed", seed, 0)).permutation(total)
     rows = [pairs.images.tolist(), pairs.texts.tolist(), pairs.starts.tolist()]
@@ -157,4 +168,4 @@ def split_pairs(
         train=pairs.take(order[holdout:]),
         test=as_pool(store, pairs.take(order[: holdout or end])),
         digest=fingerprint([store.manifest.uid, rows, holdout, validation, seed])[:16],
-    )
+    ), omitted

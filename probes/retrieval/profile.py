@@ -16,12 +16,12 @@ from .findings import Preference, disagreement_sentences, disagreements, prefere
 from .fitting import LAYER_PROBES, Outcome, Plan, profile_layer
 from .fused import fuse, fused_inputs
 from .heads import POOLINGS
-from .pairs import Split, find_pairs, left_out, split_pairs
+from .pairs import Split, left_out, split_store
 from .statistics import hits, summarise
 
 PROBES = (*LAYER_PROBES, "fused")
-COLUMNS = ["layer", "probe", "pooling", "r1", "r1_low", "r1_high", "r5", "r10", "median", "t2i_r1", "five_r1"]
-COLUMNS += ["five_t2i_r1", "shuffled_r1", "ties", "validation_mrr", "void"]
+COLUMNS = ["layer", "probe", "pooling", "void", "r1", "r1_low", "r1_high", "r5", "r10", "median", "t2i_r1"]
+COLUMNS += ["five_r1", "five_t2i_r1", "shuffled_r1", "ties", "validation_mrr"]
 _BY_PROBE = Chart("", "layer", "r1", ["probe"], "pooling")
 CHARTS = [
     replace(_BY_PROBE, title="Image to caption: held-out R@1, with 95% intervals", levels=["chance_r1", "shuffled_r1"]),
@@ -54,16 +54,16 @@ def profile(
     wanted = {"cosine", *choose("probe", probes, PROBES)}
     probes = [probe for probe in PROBES if probe in wanted or (probe == "cca" and "fused" in wanted)]
     artefacts = artefacts_of(store, out)
-    pairs, omitted = find_pairs(store, layers)
+    split, omitted = split_store(store, layers, holdout=holdout, validation=validation, seed=seed)
     plan = Plan(
-        split=split_pairs(store, pairs, holdout, validation, seed),
+        split=split,
         probes=[probe for probe in probes if probe in LAYER_PROBES],
         poolings=choose("pooling", poolings, POOLINGS),
         seed=seed,
         captions=choose("choice of captions", [captions], ("all", "first"))[0],
         out=artefacts.objects.url,
     )
-    save_exposure(artefacts, store, plan.split)
+    save_exposure(artefacts, store, split)
     steps = Steps(progress, len(layers) + ("fused" in probes))
     outcomes = [outcome for layer in run_tasks(profile_layer, store, plan, layers, steps) for outcome in layer]
     if "fused" in probes:
@@ -71,12 +71,12 @@ def profile(
     preferred = preferences(outcomes)
     void = {outcome.head.name for preference in preferred if preference.fault for outcome in preference.outcomes}
     heads = [replace(o.head, void=o.head.name in void, store_version=store.version) for o in outcomes]
-    report = _report(store, plan.split, preferred, omitted)
-    report.rows = [_row(outcome, plan.split, outcome.head.name in void) for outcome in outcomes]
+    report = _report(store, split, preferred, omitted)
+    report.rows = [_row(outcome, split, outcome.head.name in void) for outcome in outcomes]
     report.columns = [name for name in COLUMNS if name in report.rows[0]]
     report.method += [methods.PROBES[probe] for probe in probes]
     report.settings = {"layers": layers, "probes": probes, "poolings": plan.poolings, "captions": captions}
-    report.settings |= {"seed": seed, "split": plan.split.digest}
+    report.settings |= {"seed": seed, "split": split.digest}
     report.default_head = catalogue.publish(artefacts, heads)
     report.findings.append(f"The default head is {report.default_head}, the best on validation rows.")
     return save_report(report, artefacts)

@@ -18,7 +18,7 @@ from . import methods
 from .findings import Preference, claim, preferences
 from .fitting import FITTED, LayerProbes, Outcome, Plan, profile_layer
 from .heads import POOLINGS
-from .pairs import MIN_ROWS, Split, find_pairs, left_out, split_pairs
+from .pairs import MIN_ROWS, Split, left_out, split_store
 from .ranking import Embedded, Ranks
 from .statistics import Estimate, estimate, hits
 
@@ -62,8 +62,8 @@ def scaling(
     store = as_store(store)
     wanted = _default_layers(store, out) if layers is None else choose("layer", layers, store.layers)
     layers = choose("layer", wanted if reference is None else [*wanted, reference], store.layers)
-    pairs, omitted = find_pairs(store, layers)
-    split, artefacts = split_pairs(store, pairs, holdout, None, seed), artefacts_of(store, out)
+    split, omitted = split_store(store, layers, holdout=holdout, seed=seed)
+    artefacts = artefacts_of(store, out)
     if sizes is None:
         sizes = [len(split.train) >> step for step in range(DEFAULT_POINTS) if len(split.train) >> step >= SMALLEST]
     sizes = sorted({within("A training size", size, SMALLEST, len(split.train)) for size in sizes or [0]})
@@ -156,25 +156,29 @@ def _report(runs: Runs, controls: dict[str, Preference], reference: int | None) 
 
 
 def _trend(rows: list[Row], runs: Runs) -> tuple[str, list[Row]]:
-    """Of one probe and pooling: its highest layer at the largest size, followed from the smallest."""
-    top = max(rows, key=lambda row: (row["n"], row["r1"]))
-    start = min((row for row in rows if row["layer"] == top["layer"]), key=lambda row: row["n"])
+    """Of one probe and pooling: its highest layer, and the gap of its highest other than the reference."""
+    fewest, most = min(row["n"] for row in rows), max(row["n"] for row in rows)
+    ranked = sorted((row for row in rows if row["n"] == most), key=lambda row: -row["r1"])
+    top = ranked[0]
     label, base = f"{top['probe']} ({top['pooling']})", top["reference_layer"]
 
-    def growth(layer: int) -> np.ndarray:
-        small, large = (hits(runs[top["probe"], top["pooling"], layer, row["n"]]) for row in (start, top))
-        return (large - small).mean(axis=0)
+    def scores(layer: int, size: int) -> np.ndarray:
+        return hits(runs[top["probe"], top["pooling"], layer, size]).mean(axis=0)
 
-    sentence = f"{label} is highest at layer {top['layer']}: R@1 {top['r1']:.3f} with {top['n']:,} images"
+    def growth(layer: int) -> np.ndarray:
+        return scores(layer, most) - scores(layer, fewest)
+
+    sentence = f"{label} is highest at layer {top['layer']}: R@1 {top['r1']:.3f} with {most:,} images"
     claims = []
-    if start is not top:
-        sentence += f", from {start['r1']:.3f} with {start['n']:,}"
+    if fewest < most:
+        sentence += f", from {scores(top['layer'], fewest).mean():.3f} with {fewest:,}"
         claims.append(claim(f"{label} improves with more training images", estimate(growth(top["layer"]))))
-    if top["layer"] != base:
-        lead = Estimate(top["gap"], top["gap_low"], top["gap_high"])
-        sentence += f". Its gap over layer {base} there is {lead:+}" + ("" if lead.nonzero else ", within noise")
-        if start is not top:
-            widening = estimate(growth(top["layer"]) - growth(base))
-            sentence += f"; it changed with size by {widening:+}"
-            claims.append(claim(f"{label}: the gap over the reference layer grows with training images", widening))
+    if other := next((row for row in ranked if row["layer"] != base), None):
+        lead = Estimate(other["gap"], other["gap_low"], other["gap_high"])
+        sentence += f". Layer {other['layer']} less layer {base} is then {lead:+}"
+        sentence += "" if lead.nonzero else ", within noise"
+        if fewest < most:
+            change = estimate(growth(other["layer"]) - growth(base))
+            sentence += f"; that gap changed with size by {change:+}"
+            claims.append(claim(f"{label}: more training images favour another layer over the reference", change))
     return sentence + (". It is void: it does not beat cosine." if top["void"] else "."), claims

@@ -64,6 +64,13 @@ def hits(ranks: ArrayLike, cut: int = 1) -> NDArray[np.float64]:
     return (np.asarray(ranks) <= cut).astype(float)
 
 
+def recall(ranks: Sequence[int], cut: int = 1, units: Rows | None = None) -> Estimate:
+    """With no hit or no miss every resample is the same, so the interval is then the exact binomial one."""
+    result = estimate(hits(ranks, cut), units)
+    surest = 0.025 ** (1 / (len(ranks) if units is None else len(np.unique(units))))
+    return {0.0: Estimate(0.0, 0.0, 1 - surest), 1.0: Estimate(1.0, surest, 1.0)}.get(result.value, result)
+
+
 def gap(first: Sequence[int], second: Sequence[int]) -> Estimate:
     """The difference in R@1 on the same queries."""
     return estimate(hits(first) - hits(second))
@@ -99,7 +106,7 @@ def _measures(prefix: str, result: Ranks, owners: Rows | None) -> Iterator[tuple
         return
     units = owners if prefix == "five_t2i_" else None
     for cut in CUTS:
-        yield from estimate(hits(result.ranks, cut), units).columns(f"r{cut}").items()
+        yield from recall(result.ranks, cut, units).columns(f"r{cut}").items()
     if units is None:
         yield from median(result.ranks).columns("median").items()
     else:

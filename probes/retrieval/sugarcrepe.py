@@ -21,7 +21,7 @@ from .exposure import Photos
 from .findings import claim, preferences
 from .fitting import FITTED, LayerProbes, Outcome, Plan
 from .heads import POOLINGS, Tower, layer_inputs
-from .pairs import find_pairs, left_out, split_pairs
+from .pairs import left_out, split_store
 from .triples import MACRO, Margins, Triples, find_triples
 
 METHOD = (
@@ -89,9 +89,8 @@ def sugarcrepe(
     job, counts = Job(triples, choose("pooling", poolings, POOLINGS)), {"triples": len(triples)}
     if trainer is not None:
         store.recipe.require(trainer.recipe)
-        pairs, dropped = find_pairs(trainer, layers, _benchmark_photos(trainer, store))
+        split, dropped = split_store(trainer, layers, seed=seed, skip=_benchmark_photos(trainer, store), test=False)
         fitted = [probe for probe in choose("probe", probes, ("cosine", *FITTED)) if probe != "cosine"]
-        split = split_pairs(trainer, pairs, None, None, seed, test=False)
         job = replace(job, train=trainer.url, plan=Plan(split, fitted, job.poolings, seed, artefacts.objects.url))
         counts |= {"train_images": len(split.train), "validation_images": len(split.validation)}
         omitted |= {f"train_{cause}": count for cause, count in dropped.items()}
@@ -162,7 +161,7 @@ def _report(triples: Triples, arms: list[Arm], shown: list[Arm], *, tuned: bool)
     for arm in arms:
         key: Row = {"layer": arm.layer, "probe": arm.probe, "pooling": arm.pooling}
         rows += (table := [key | row | {"void": arm.void} for row in triples.table(arm.margins)])
-        summary.append(table[-1] | {row["split"]: row["accuracy"] for row in table})
+        summary.append(table[-1] | {str(row["split"]): row["accuracy"] for row in table})
     if not tuned:
         peaks = {arm.pooling: arm for _, arm in sorted(zip(summary, arms), key=lambda both: both[0][MACRO])}
         shown = [peaks[pooling] for pooling in POOLINGS if pooling in peaks] + shown
@@ -180,7 +179,7 @@ def _report(triples: Triples, arms: list[Arm], shown: list[Arm], *, tuned: bool)
         kind="sugarcrepe",
         rows=rows,
         findings=findings,
-        columns=["layer", "probe", "pooling", MACRO, "mismatched", "blind", *splits, "accuracy_identical", "void"],
+        columns=["layer", "probe", "pooling", "void", MACRO, "mismatched", "blind", *splits, "accuracy_identical"],
         shown="summary",
         method=[METHOD, wording.METHOD],
         tables={"summary": summary, "claims": claims},

@@ -1,8 +1,10 @@
 """Analyses of stored states, their saved heads and reports, and search."""
 
 import re
+import shutil
 import sys
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,9 +16,10 @@ from .output import Json, StoreUrl, plain, show, table
 
 if TYPE_CHECKING:
     from ...probes.reports.report import Report
-    from ...probes.retrieval.search import SearchResult
+    from ...probes.nearest.searcher import SearchResult
 
 app = typer.Typer()
+WRAPPED = 30
 Out = Annotated[str | None, typer.Option(metavar="URL", help="Keep heads and reports here instead of in the store.")]
 Layers = Annotated[str | None, typer.Option(metavar="4,12,20-24", help="By default all of the store's.")]
 Poolings = Annotated[str | None, typer.Option(metavar="mean,last", help="Text poolings; by default both.")]
@@ -50,8 +53,20 @@ def _scope(layers: str | None, kinds: str | None, poolings: str | None) -> dict[
     return {"layers": _numbers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
 
 
+def _fitting_columns(rows: list[dict[str, Any]], columns: list[str]) -> list[str]:
+    """A terminal would fold numbers that do not fit, so it gets the leading columns. Long texts may wrap."""
+    if not sys.stdout.isatty():
+        return columns
+    widths = (min(WRAPPED, max(len(name), *(len(plain(row.get(name))) for row in rows))) + 3 for name in columns)
+    return [name for name, end in zip(columns, accumulate(widths)) if end <= shutil.get_terminal_size().columns]
+
+
 def describe_report(report: "Report") -> None:
-    table([{name: row.get(name) for name in report.columns} for row in report.table(report.shown)])
+    rows = report.table(report.shown)
+    columns = _fitting_columns(rows, report.columns)
+    table([{name: row.get(name) for name in columns} for row in rows])
+    if hidden := report.columns[len(columns) :]:
+        print(plain(f"Too wide for this terminal, but in the report and --json: {', '.join(hidden)}\n"))
     for finding in report.findings:
         print(plain(f"- {finding}"))
     if report.out_of_date:

@@ -67,3 +67,9 @@ def test_random_ranks_rarely_pass_for_a_signal():
     draws = np.random.default_rng(0).integers(1, 51, (3000, 50))
     assert sum(statistics.above_chance(ranks.tolist()) for ranks in draws) <= 15
     assert statistics.above_chance(((draws[0] + 1) // 2).tolist())
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_all_hits_or_none_still_have_an_interval(rank):
+    ours = statistics.recall([rank] * 24)
+    assert (ours.low, ours.high) == pytest.approx(scipy.stats.binomtest(24 * (rank == 1), 24).proportion_ci())
