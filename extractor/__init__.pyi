@@ -1,3 +1,4 @@
+from .backbone import Backbone as Backbone
 from .checkpoint import model_recipe as model_recipe
 from .encoder import Encoder as Encoder
 from .job import extract as extract

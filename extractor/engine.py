@@ -102,7 +102,7 @@ class Engine:
         architecture = checkpoint.read_architecture(str(folder))
         if recipe.dtype == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
             raise ModelError(f"{torch.cuda.get_device_name(device)} has no FP8 units: use --dtype bfloat16.")
-        model = model or loading.load(folder, architecture, span, "images" in setup.groups, recipe.dtype, device)
+        model = model or loading.load(folder, architecture, span, "images" in setup.groups, recipe, setup.device)
         scale = recipe.image.get("rescale_factor", 1 / 255)
         self.stage = Stage(model, architecture, span, scale) if architecture.fast else PlainStage(model, architecture)
         if span.start == 0:

@@ -39,14 +39,17 @@ def _placeholder(tokenizer: Any, architecture: Architecture) -> str:
     return tokenizer.convert_ids_to_tokens(token)
 
 
+def chat_template(folder: Path) -> str | None:
+    template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or load_tokenizer(folder).chat_template
+    return template["default"] if isinstance(template, dict) else template
+
+
 def render_chat(folder: Path, architecture: Architecture, prompt: str) -> str:
     """One user turn, the image and then the prompt. A base model without a template gets just those two."""
     tokenizer = load_tokenizer(folder)
-    template = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") or tokenizer.chat_template
-    if not template:
+    if not (template := chat_template(folder)):
         return _placeholder(tokenizer, architecture) + prompt
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
-    template = template["default"] if isinstance(template, dict) else template
     return tokenizer.apply_chat_template([turn], chat_template=template, tokenize=False, add_generation_prompt=True)
 
 

@@ -1,7 +1,6 @@
 """The main job: an input's states into a store."""
 
 import os
-import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..store import manifest
 from ..store.errors import InputError
+from ..store.layers import parse_layers
 from ..store.objects import connect
 from ..store.recipe import Recipe
 from ..store.summary import StoreInfo, info
@@ -73,19 +73,6 @@ class DryRun:
     """Per stage: `first_layer`, `last_layer`, `weights_gb`, `memory_gb` and its share of the `work`."""
     store_bytes: int
     notes: list[str]
-
-
-def parse_layers(layers: str | Iterable[int], depth: int) -> list[int]:
-    """From numbers, "all", or text such as "0,4-8,60"."""
-    numbers: list[int] = []
-    for part in layers.split(",") if isinstance(layers, str) else map(str, layers):
-        match = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", f"0-{depth}" if part.strip() == "all" else part.strip())
-        if not match or not int(match[1]) <= int(match[2] or match[1]) <= depth:
-            raise InputError(f"--layers: {part!r} is not a layer from 0 to {depth}, a range such as 4-8, or all.")
-        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    if not numbers:
-        raise InputError("--layers names no layer.")
-    return sorted(set(numbers))
 
 
 class _Job:

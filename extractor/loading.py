@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 from ..store.errors import ModelError
+from ..store.recipe import Recipe
 from .architecture import Architecture
 from .checkpoint import reading
 
@@ -83,18 +84,22 @@ def skeleton(architecture: Architecture, span: Span, images: bool) -> nn.Module:
         return _model_class(architecture, span, images)(architecture.config)
 
 
-def load(folder: Path, architecture: Architecture, span: Span, images: bool, dtype: str, device: torch.device) -> Any:
-    """Raises `ModelError` if the checkpoint leaves any of the stage's tensors unfilled."""
+def load(folder: Path, architecture: Architecture, span: Span, images: bool, recipe: Recipe, device: str) -> Any:
+    return from_checkpoint(_model_class(architecture, span, images), folder, recipe, {"": device})
+
+
+def from_checkpoint(model_class: Any, folder: Path, recipe: Recipe, device_map: Any) -> Any:
+    """Raises `ModelError` if the checkpoint leaves any of the class's tensors unfilled."""
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or every other stage's tensor is reported as unexpected
     logging.disable_progress_bar()
     try:
         with reading(str(folder)):
-            model, report = _model_class(architecture, span, images).from_pretrained(
+            model, report = model_class.from_pretrained(
                 folder,
-                dtype=TORCH_DTYPES[dtype],
-                device_map={"": device},
+                dtype=TORCH_DTYPES[recipe.dtype],
+                device_map=device_map,
                 use_safetensors=True,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
