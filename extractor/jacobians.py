@@ -1,0 +1,71 @@
+"""The mean Jacobian of the last block's output with respect to each layer, for one prompt."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from .backbone import Backbone
+from .engine import _keep_freed_memory
+from .gradients import ATTENTION, GradientLinear
+from .linears import _stand_in
+
+_PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
+
+
+class Jacobians:
+    """Takes the backbone for its own: the model's attention and linear layers are changed in place.
+
+    A prompt goes forward once. Each backward pass then shares those activations between many rows of the Jacobian.
+    """
+
+    def __init__(self, backbone: Backbone, layers: Sequence[int]) -> None:
+        self.backbone, self.layers = backbone, list(layers)
+        _keep_freed_memory()
+        blocks = backbone.blocks
+        packed = [name for name, part in blocks.named_modules() if type(part) is nn.Linear and _stand_in(part, False)]
+        for name in packed:
+            blocks.set_submodule(name, GradientLinear(blocks.get_submodule(name)))  # type: ignore[arg-type]
+        # The gradients of torch's fused attention kernels have no batching rule.
+        backbone.decoder.set_attn_implementation(ATTENTION if packed and backbone.architecture.fast else "eager")
+
+    def __call__(self, tokens: Sequence[int], skip: int) -> Tensor:
+        """(layer, dim out, dim in) float32, on the CPU.
+
+        With V the positions from `skip` to the last but one: the mean over p in V of the sum over q in V of
+        d last[q] / d layer[p], where `last` is the last block's output before the final norm.
+        """
+        total, shifts = self._forward(tokens, skip)
+        width, positions = len(total), len(tokens) - 1 - skip
+        rows = max(1, _PASS_TOKENS[total.device.type] // positions)
+        backward = torch.func.vmap(partial(torch.autograd.grad, total, shifts, retain_graph=True))
+        result = torch.empty(len(shifts), width, width)
+        for start, directions in zip(range(0, width, rows), torch.eye(width).to(total).split(rows)):
+            result[:, start : start + rows] = torch.stack(backward(directions)).cpu()
+        return result.div_(positions)
+
+    def _forward(self, tokens: Sequence[int], skip: int) -> tuple[Tensor, list[Tensor]]:
+        """The sum of `last` over V, and for each layer a zero that was added to it throughout V.
+
+        Attention is causal, so no gradient in V passes through a position outside it: those stay out of the graph.
+        """
+        backbone = self.backbone
+        ids = torch.tensor([tokens[:-1]], device=backbone.device)
+        with torch.no_grad():
+            opening = backbone.decoder(input_ids=ids[:, :skip], use_cache=True) if skip else {}
+        cache = {name: value for name, value in opening.items() if isinstance(value, Cache)}
+        shifts = [torch.zeros(backbone.recipe.width, device=backbone.device, requires_grad=True) for _ in self.layers]
+        last: list[Tensor] = []
+        with ExitStack() as hooks, torch.enable_grad():
+            for layer, shift in zip(self.layers, shifts):
+                hooks.enter_context(backbone.editing(layer, partial(_shifted, shift)))
+            hooks.enter_context(backbone.norm.register_forward_pre_hook(lambda _, given: last.append(given[0])))
+            backbone.decoder(input_ids=ids[:, skip:], use_cache=bool(skip), **cache)
+            return last[0][0].sum(0), shifts
+
+
+def _shifted(shift: Tensor, states: Tensor) -> Tensor:
+    return states + shift.to(states)
