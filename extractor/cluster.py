@@ -12,7 +12,7 @@ from pathlib import Path
 from ..store.errors import PlanError
 
 # By default Ray reports usage, and asks a public DNS address which of this machine's addresses to listen on.
-_LOOPBACK = {
+LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     "RAY_DATA_USAGE_DISABLED": "1",
@@ -52,7 +52,7 @@ def ray_session() -> Iterator[None]:
             yield
         return
     real_home = str(Path.home())
-    with tempfile.TemporaryDirectory(prefix="layertap-") as home, _environment(_LOOPBACK):
+    with tempfile.TemporaryDirectory(prefix="layertap-") as home, _environment(LOOPBACK):
         import ray
 
         # Ray probes the clouds' metadata services unless its HOME has this file.

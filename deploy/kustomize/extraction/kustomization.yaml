@@ -1,0 +1,3 @@
+# Generated from helm/ by deploy/generate.py. Change it in an overlay, as ../example does.
+resources:
+  - resources.yaml
