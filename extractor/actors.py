@@ -2,33 +2,31 @@
 
 import math
 import os
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 import torch
-from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from ..store.errors import PlanError
+from . import remote
 from .engine import Setup
 from .plan import Hardware, Plan
-from .replica import Replica, ReplicaLostError
+from .replica import Replica
 from .worker import CONCURRENT_CALLS, Worker
 
-# Sent as an actor's argument, not in a runtime environment, which Ray's dashboard and logs would show.
-_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_SETTINGS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION", "HF_TOKEN")
+_SURVEY_SECONDS = 2.0
 
 
 @ray.remote(max_concurrency=CONCURRENT_CALLS)
 class StageActor(Worker):
-    def __init__(self, environment: dict[str, str]) -> None:
-        """The driver's storage and hub settings replace the node's, so that both mean the same bucket."""
+    def __init__(self, settings: dict[str, str]) -> None:
         super().__init__()
-        for name in _KEYS if _KEYS[0] in environment else ():
-            os.environ.pop(name, None)
-        os.environ.update(environment)
+        remote.adopt(settings)
 
 
 class RayLink:
@@ -36,21 +34,7 @@ class RayLink:
         self.actor = actor
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """The future raises the worker's own exception, or `ReplicaLostError`."""
-        result: Future[Any] = Future()
-
-        def settle(remote: Future[Any]) -> None:
-            error = remote.exception()
-            if isinstance(error, RayTaskError):
-                error = error.cause
-            if isinstance(error, RayActorError | ObjectLostError | ray.exceptions.OutOfMemoryError):
-                error = ReplicaLostError(str(error))
-            elif isinstance(error, ray.exceptions.RayError):
-                error = PlanError(f"Ray cannot run a stage: {error}")
-            result.set_exception(error) if error else result.set_result(remote.result())
-
-        getattr(self.actor, method).remote(*arguments).future().add_done_callback(settle)
-        return result
+        return remote.as_future(getattr(self.actor, method).remote(*arguments))
 
 
 class RayReplica(Replica):
@@ -64,14 +48,13 @@ class RayReplica(Replica):
             self._bundle = {"CPU": _share(min(cores, 1)), "GPU": _share(1 / plan.per_device)}
         strategy = "STRICT_PACK" if plan.takes_turns else "PACK"
         self._group = ray.util.placement_group([self._bundle] * len(setups), strategy=strategy)
-        environment = {name: os.environ[name] for name in (*_KEYS, *_SETTINGS) if name in os.environ}
         self.links = [
             RayLink(
                 StageActor.options(  # type: ignore[attr-defined]
                     num_cpus=self._bundle["CPU"],
                     num_gpus=self._bundle.get("GPU", 0),
                     scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
-                ).remote(environment)
+                ).remote(remote.environment())
             )
             for index in range(len(setups))
         ]
@@ -95,8 +78,7 @@ def _gpu_memory() -> int:
 
 def survey() -> Hardware:
     """The attached cluster's GPUs, or else its CPU nodes."""
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not nodes:
+    if not (nodes := remote.worker_nodes()):
         raise PlanError("The Ray cluster has no node with CPUs to run a stage on.")
     if not (with_gpus := [node for node in nodes if node["Resources"].get("GPU")]):
         memory, cores = (min(node["Resources"][name] for node in nodes) for name in ("memory", "CPU"))
@@ -106,3 +88,24 @@ def survey() -> Hardware:
     resources = [node["Resources"] for node in with_gpus]
     cores = min(node["CPU"] / node["GPU"] for node in resources)
     return Hardware("cuda", int(sum(node["GPU"] for node in resources)), memory, max(1, int(cores)))
+
+
+@contextmanager
+def watching(plan: Plan, most: int | None) -> Iterator[Callable[[], int]]:
+    """How many replicas to keep, up to `most`. It grows as nodes join; a lost node's replica waits for the next."""
+    room, stop = plan.replicas, threading.Event()
+
+    def watch() -> None:
+        nonlocal room
+        seen: set[str] = set()
+        while room != most and not stop.wait(_SURVEY_SECONDS):
+            with suppress(PlanError, ray.exceptions.RayError):
+                if (nodes := {node["NodeID"] for node in remote.worker_nodes()}) - seen:
+                    fitting = plan.replicas_on(survey())
+                    room, seen = max(room, min(fitting, most or fitting)), nodes
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: room
+    finally:
+        stop.set()

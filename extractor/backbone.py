@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..store.errors import InputError, ModelError
-from ..store.recipe import Recipe
+from ..store.recipe import RANDOM_WEIGHTS, Recipe
 from . import checkpoint, loading
 from .frontend import Frontend
 from .plan import Hardware
@@ -30,6 +30,8 @@ class Backbone:
             heads = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if type(config) not in heads or type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             raise ModelError(f"This needs a model that predicts the next token, which {recipe.model} does not.")
+        if recipe.weights == RANDOM_WEIGHTS:
+            raise ModelError("This reads the model's output, which means nothing with random weights.")
         if recipe.dtype == "fp8":
             raise ModelError("This runs the model's own forward pass, which has no fp8: use a bfloat16 store.")
         devices = "auto" if hardware.kind == "cuda" else {"": "cpu"}

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from transformers import AutoConfig
 
 from ..store.errors import InputError, LayertapError, ModelError
-from ..store.recipe import Recipe, fingerprint
+from ..store.recipe import RANDOM_WEIGHTS, Recipe, fingerprint
 from .architecture import Architecture
 from .frontend import image_settings, render_chat
 
@@ -109,6 +109,7 @@ def model_recipe(
     prompt: str | None = None,
     max_tokens: int | None = None,
     image: Mapping[str, Any] | None = None,
+    random_weights: bool = False,
 ) -> Recipe:
     """The recipe of a hub model or a folder. `image` overrides settings of its image processor."""
     require_dtype(dtype)
@@ -131,7 +132,7 @@ def model_recipe(
             depth=architecture.depth,
             width=architecture.width,
             revision=None if local else folder.name,
-            weights=weights_fingerprint(folder),
+            weights=RANDOM_WEIGHTS if random_weights else weights_fingerprint(folder),
             config=fingerprint(_settings(folder / "config.json")),
             tokenizer=fingerprint([tokenizer, _settings(folder / "tokenizer_config.json").get("bos_token")]),
             prompt=prompt,
@@ -151,6 +152,7 @@ def inherit(
     prompt: str | None = None,
     max_tokens: int | None = None,
     image: Mapping[str, Any] | None = None,
+    random_weights: bool | None = None,
 ) -> Recipe:
     """The recipe that these options give, taking from `stored` whatever they leave out. It must equal `stored`."""
     if stored.weights is None:
@@ -164,6 +166,7 @@ def inherit(
         prompt=stored.prompt if prompt is None and reads_images else prompt,
         max_tokens=max_tokens or stored.max_tokens,
         image=(stored.image.get("overrides", {}) if reads_images else {}) | dict(image or {}),
+        random_weights=stored.weights == RANDOM_WEIGHTS if random_weights is None else random_weights,
     )
     stored.require(recipe)
     return recipe

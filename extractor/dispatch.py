@@ -4,15 +4,15 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..store.errors import PlanError
+from ..store.errors import PlanError, ReplicaLostError
 from ..store.writer import Writer
-from .replica import Replica, ReplicaLostError
+from .replica import Replica
 from .selfcheck import BlockError
 from .work import Work, make_task, record
 
@@ -20,6 +20,7 @@ BLOCKS_IN_FLIGHT = 3
 """One being prepared, one computed and one written."""
 MAX_LOSSES = 4
 _COMMIT_SHARE = 0.2
+_STARTING_AT_ONCE = 1024
 
 Progress = Callable[[str, int, int], None]
 """Called with a collection, its rows done in this run, and its rows to do."""
@@ -52,35 +53,43 @@ def _deferred_stop() -> Iterator[threading.Event]:
 
 
 class Dispatcher:
-    def __init__(self, writer: Writer, work: list[Work], thumbnails: bool, progress: Progress | None) -> None:
-        self.writer, self.queue, self.thumbnails = writer, deque(work), thumbnails
+    def __init__(self, writer: Writer, thumbnails: bool, progress: Progress | None) -> None:
+        self.writer, self.thumbnails = writer, thumbnails
         self.progress = progress or (lambda *_: None)
+        self.queue: deque[Work] = deque()
         self.totals: Counter[str] = Counter()
-        for block in work:
-            self.totals[block.group] += len(block.offsets)
         self.attempted: Counter[str] = Counter()
         self.computed: Counter[str] = Counter()
         self.self_check: list[BlockError] = []
         self.began: float | None = None
         """When the first replica passed its self-check. Nothing is committed before."""
-        self.restarts = 0
+        self.restarts = self.replicas = 0
         self._slots: list[_Slot] = []
         self._losses = 0
         self._uncommitted, self._rested = False, 0.0
 
-    def run(self, build: Callable[[], Replica], replicas: int) -> None:
-        """Raises `KeyboardInterrupt` if stopped, after committing the blocks that had finished."""
-        self._build, self._starter = build, ThreadPoolExecutor(replicas + MAX_LOSSES)
+    def add(self, work: Iterable[Work]) -> None:
+        for block in work:
+            self.queue.append(block)
+            self.totals[block.group] += len(block.offsets)
+
+    def run(self, build: Callable[[], Replica], room: Callable[[], int], feed: Callable[[], bool] = bool) -> None:
+        """Raises `KeyboardInterrupt` if stopped, after committing the blocks that had finished.
+
+        `room` says how many replicas there is room for now. `feed` may `add` work, and says whether more is to come.
+        """
+        self._build, self._starter = build, ThreadPoolExecutor(_STARTING_AT_ONCE)
         with _deferred_stop() as stop:
             try:
-                for _ in range(replicas):
-                    self._add_replica()
-                while (self.queue or any(slot.running for slot in self._slots)) and not stop.is_set():
+                while ((coming := feed()) or self.queue or any(s.running for s in self._slots)) and not stop.is_set():
+                    blocks = coming + len(self.queue) + sum(len(slot.running) for slot in self._slots)
+                    for _ in range(min(room(), blocks) - len(self._slots)):
+                        self._add_replica()
                     self._hand_out()
                     if self._uncommitted and time.monotonic() >= self._rested:
                         self._commit()
                     futures = [f for slot in self._slots for f in (slot.starting, *slot.running) if f]
-                    wait(futures, timeout=0.2, return_when=FIRST_COMPLETED)
+                    wait(futures or [Future()], timeout=0.2, return_when=FIRST_COMPLETED)
                     for slot in list(self._slots):
                         self._collect(slot)
             finally:
@@ -96,6 +105,7 @@ class Dispatcher:
     def _add_replica(self) -> None:
         replica = self._build()
         self._slots.append(_Slot(replica, self._starter.submit(replica.start)))
+        self.replicas = max(self.replicas, len(self._slots))
 
     def _hand_out(self) -> None:
         while self.queue and (ready := [slot for slot in self._slots if slot.starting is None]):
@@ -138,7 +148,6 @@ class Dispatcher:
         if self._losses >= MAX_LOSSES * (len(self._slots) + 1):
             raise PlanError(f"Replicas died {self._losses} times without finishing a block. The last: {error}")
         self.restarts += 1
-        self._add_replica()
 
     def _report(self) -> None:
         for group, total in self.totals.items():

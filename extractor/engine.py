@@ -4,16 +4,17 @@ import ctypes
 import platform
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 
 from ..store.errors import InputError, MismatchError, ModelError
-from ..store.recipe import Recipe, content_hash
-from . import checkpoint, loading, packing, pictures, selfcheck, sources
+from ..store.recipe import RANDOM_WEIGHTS, Recipe, content_hash
+from . import archives, checkpoint, loading, packing, pictures, selfcheck, sources
 from .frontend import Frontend
 from .loading import Span
 from .packing import Batch, Item
@@ -52,7 +53,7 @@ class Notes:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Texts, or images as URLs or bytes, each under a number of the caller's."""
+    """Texts, words as (sentence, start, end), or images as URLs or bytes, each under a number of the caller's."""
 
     group: str
     contents: dict[int, Any]
@@ -73,13 +74,6 @@ def ahead(function: Callable[[T], R], values: Iterable[T], threads: int, depth: 
             yield pending.popleft().result()
 
 
-def _fetch(content: str | bytes) -> tuple[bytes, str] | InputError:
-    try:
-        return sources.read(content) if isinstance(content, str) else (content, "")
-    except InputError as error:
-        return error
-
-
 def _keep_freed_memory() -> None:
     """glibc returns each large tensor to the kernel when it is freed, and the next one pays its page faults again."""
     if platform.libc_ver()[0] == "glibc":
@@ -97,7 +91,8 @@ class Engine:
         _keep_freed_memory()
         torch.backends.cudnn.allow_tf32 = False  # a tower's first convolution would not be float32
         folder = checkpoint.locate(recipe.model, recipe.revision)
-        if socket.gethostname() != setup.checked_on and checkpoint.weights_fingerprint(folder) != recipe.weights:
+        elsewhere = socket.gethostname() != setup.checked_on and recipe.weights != RANDOM_WEIGHTS
+        if elsewhere and checkpoint.weights_fingerprint(folder) != recipe.weights:
             raise MismatchError(f"The weights in {folder} on {socket.gethostname()} differ from the recipe's.")
         architecture = checkpoint.read_architecture(str(folder))
         if recipe.dtype == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -121,12 +116,14 @@ class Engine:
     def batches(self, inputs: Inputs, notes: Notes) -> Iterator[Batch]:
         """Batches of the inputs that can be read. The others, and all else learnt, go into `notes`."""
         budget = self.setup.batch_tokens
-        if inputs.group == "texts":
-            items = self._texts(list(inputs.contents), list(inputs.contents.values()), notes)
-            return packing.text_batches(items, budget, share=isinstance(self.stage, Stage))
-        files = ahead(_fetch, inputs.contents.values(), _FETCHERS, _FETCHERS)
+        if inputs.group != "images":
+            words = inputs.group == "words"
+            items = (self._words if words else self._texts)(inputs.contents, notes)
+            return packing.text_batches(items, budget, share=isinstance(self.stage, Stage), last=not words)
+        runs = archives.runs(list(inputs.contents.values()))
+        files = chain.from_iterable(ahead(sources.fetch, runs, _FETCHERS, _FETCHERS))
 
-        def prepare(pair: tuple[int, tuple[bytes, str] | InputError]) -> Item | None:
+        def prepare(pair: tuple[int, sources.File]) -> Item | None:
             return self._image(*pair, inputs, notes)
 
         pairs, threads = zip(inputs.contents, files), min(self.setup.threads, _DECODERS)
@@ -135,8 +132,16 @@ class Engine:
         )
         return packing.image_batches(((n, item) for n, item in zip(inputs.contents, decoded) if item), budget)
 
-    def _texts(self, numbers: Sequence[int], texts: Sequence[str], notes: Notes) -> Iterator[tuple[int, Item]]:
-        for number, item in zip(numbers, self.frontend.texts(texts)):
+    def _words(self, words: dict[int, tuple[str, int, int]], notes: Notes) -> Iterator[tuple[int, Item]]:
+        texts, spans = [word[0] for word in words.values()], [word[1:] for word in words.values()]
+        for number, item in zip(words, self.frontend.words(texts, spans)):
+            if item.pooled:
+                yield number, item
+            else:
+                notes.errors[number] = "the word lies past --max-tokens" if item.truncated else "the word has no tokens"
+
+    def _texts(self, texts: dict[int, str], notes: Notes) -> Iterator[tuple[int, Item]]:
+        for number, item in zip(texts, self.frontend.texts(list(texts.values()))):
             if item.truncated:
                 notes.truncated.append(number)
             if item.pooled:
@@ -144,7 +149,7 @@ class Engine:
             else:
                 notes.errors[number] = "the text has no tokens"
 
-    def _image(self, number: int, file: tuple[bytes, str] | InputError, inputs: Inputs, notes: Notes) -> Item | None:
+    def _image(self, number: int, file: sources.File, inputs: Inputs, notes: Notes) -> Item | None:
         content = inputs.contents[number]
         try:
             if isinstance(file, InputError):

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,23 @@ class Frontend:
 
     def texts(self, texts: Sequence[str]) -> list[Item]:
         """Exactly one BOS and no EOS; an encoder such as BERT keeps its [CLS] and [SEP]. The text is only text."""
+        return [item for item, _ in self._tokenise(texts, offsets=False)]
+
+    def words(self, texts: Sequence[str], spans: Sequence[tuple[int, int]]) -> list[Item]:
+        """For each word, its text's item, pooling the tokens that overlap its (start, end) characters.
+
+        A word that the token limit cuts, even in part, pools none.
+        """
+        distinct = list(dict.fromkeys(texts))
+        encoded, items = dict(zip(distinct, self._tokenise(distinct, offsets=True))), []
+        for text, (start, end) in zip(texts, spans):
+            item, offsets = encoded[text]
+            own = np.flatnonzero((offsets[:, 0] < end) & (offsets[:, 1] > start)).tolist()
+            whole = not own or own[-1] < len(item.pooled)
+            items.append(replace(item, pooled=[item.pooled[index] for index in own] if whole else []))
+        return items
+
+    def _tokenise(self, texts: Sequence[str], *, offsets: bool) -> list[tuple[Item, Any]]:
         tokenizer, limit = self.tokenizer, self.recipe.max_tokens or 0
         if tokenizer.cls_token_id is not None and tokenizer.sep_token_id is not None:
             before, after = [tokenizer.cls_token_id], [tokenizer.sep_token_id]
@@ -88,15 +106,19 @@ class Frontend:
         room = limit - len(before) - len(after)
         cut = [text[: limit * _CHARACTERS_PER_TOKEN] for text in texts]
         with self._lock:
-            encoded = tokenizer(cut, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        return [
+            encoded = tokenizer(
+                cut, add_special_tokens=False, split_special_tokens=True, verbose=False, return_offsets_mapping=offsets
+            )
+        items = [
             Item(
                 (*before, *ids[:room], *after),
                 range(len(before), len(before) + len(ids[:room])),
                 truncated=len(ids) > room or len(short) < len(text),
             )
-            for ids, short, text in zip(encoded, cut, texts)
+            for ids, short, text in zip(encoded["input_ids"], cut, texts)
         ]
+        spans = [np.reshape(pairs, (-1, 2)) for pairs in encoded["offset_mapping"]] if offsets else [None] * len(items)
+        return list(zip(items, spans))
 
     def image(self, picture: Image.Image) -> Item:
         """On the fast path the tokens end at the image's last slot: nothing after it can change its states."""

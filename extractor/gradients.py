@@ -13,17 +13,17 @@ from transformers.masking_utils import eager_mask
 ATTENTION = "layertap-gradients"
 
 
-def _product(values: Tensor, weight: Tensor) -> Tensor:
+def product(values: Tensor, weight: Tensor) -> Tensor:
     """`values @ weight.T`."""
     return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
 
 
-_linear_backward = torch.library.custom_op("layertap::linear_backward", _product, mutates_args=())
+_linear_backward = torch.library.custom_op("layertap::linear_backward", product, mutates_args=())
 
 
 @_linear_backward.register_vmap
 def _(_: Any, axes: tuple[int, ...], gradients: Tensor, weight: Tensor) -> tuple[Tensor, int]:
-    return _product(gradients.movedim(axes[0], 0), weight), 0
+    return product(gradients.movedim(axes[0], 0), weight), 0
 
 
 class _Linear(torch.autograd.Function):
@@ -58,12 +58,12 @@ def _attention_gradients(gradients: Tensor, saved: list[Tensor], scale: float) -
     of_queries = queries.new_empty(many, 1, heads, length, queries.shape[-1])
     of_keys, of_values = (part.new_empty(many, 1, *part.shape) for part in (keys, values))
     for head, gradient in enumerate(grouped):
-        scores = _product(gradient, values[head])
+        scores = product(gradient, values[head])
         scores.sub_((gradient * outputs[head, :, None]).sum(2, keepdim=True)).mul_(weights[head, :, None])
-        of_queries.view(many, *queries.shape)[:, head] = _product(scores, keys[head].T * scale).transpose(0, 1)
-        transposed = _product(queries[head].T * scale, scores.flatten(1).T)
+        of_queries.view(many, *queries.shape)[:, head] = product(scores, keys[head].T * scale).transpose(0, 1)
+        transposed = product(queries[head].T * scale, scores.flatten(1).T)
         of_keys[:, 0, head] = transposed.view(-1, many, sources).permute(1, 2, 0)
-        of_values[:, 0, head] = _product(weights[head].T, gradient.flatten(1).T).view(sources, many, -1).transpose(0, 1)
+        of_values[:, 0, head] = product(weights[head].T, gradient.flatten(1).T).view(sources, many, -1).transpose(0, 1)
     return [of_queries, of_keys, of_values]
 
 

@@ -2,22 +2,24 @@
 
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from ..store import manifest
-from ..store.errors import InputError
+from ..store.errors import InputError, PlanError
 from ..store.layers import parse_layers
 from ..store.objects import connect
 from ..store.recipe import Recipe
 from ..store.summary import StoreInfo, info
 from ..store.writer import open_writer
 from .cluster import cluster_given, ray_session
-from .inputs import Dataset, Options, locate_images, read_input
-from .registration import register
+from .inputs import Dataset, Options, find_parts, join, locate_images, read_input
+from .intake import Intake, read_part
 
 if TYPE_CHECKING:
     from .architecture import Architecture
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 _LIBRARIES = ("layertap", "torch", "transformers", "pillow", "tensorstore")
 _BYTES_PER_VALUE = {"float32": 3.6, "bfloat16": 2.0, "fp8": 2.0}
 _THUMBNAIL_BYTES = 5000
+_READERS = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Settings(Options):
     prompt: str | None = None
     max_tokens: int | None = None
     image_options: Mapping[str, Any] = field(default_factory=dict)
+    random_weights: bool = False
     layers: str | Iterable[int] | None = None
     stages: int | None = None
     replicas: int | None = None
@@ -78,9 +82,11 @@ class DryRun:
 class _Job:
     """What the input, the store and the model's config settle between them, before any weights are touched."""
 
-    def __init__(self, source: str | os.PathLike[str], store: Any, settings: Settings, *, dry: bool) -> None:
-        self.settings = settings
-        self.dataset: Dataset = read_input(source, settings)
+    def __init__(self, source: str | os.PathLike[str], store: Any, settings: Settings, pool: Executor) -> None:
+        self.settings, self.parts, self.pool = settings, find_parts(source), pool
+        self.options = Options(**{option.name: getattr(settings, option.name) for option in fields(Options)})
+        self.dataset: Dataset = pool.submit(read_input, self.parts[0], self.options).result()
+        """The first file's rows."""
         self.stored = manifest.load(connect(store)) if store else None
         recipe = self.stored.recipe if self.stored else None
         if not (model := settings.model or (recipe and recipe.weights and recipe.model)):
@@ -92,19 +98,33 @@ class _Job:
         self.architecture: Architecture = checkpoint.read_architecture(model, revision)
         self.dtype = (settings.dtype and checkpoint.require_dtype(settings.dtype)) or (recipe and recipe.dtype)
         self._keep_readable()
-        if not dry:
-            locate_images(self.dataset, source, settings.images)
         kept = self.stored.layers if self.stored else []
         asked = settings.layers if settings.layers is not None else kept or "all"
         self.layers = sorted({*kept, *parse_layers(asked, self.architecture.depth)})
 
     def _keep_readable(self) -> None:
-        for name, readable in (("images", self.architecture.reads_images), ("texts", self.architecture.reads_texts)):
-            if not readable and name in self.dataset.groups:
-                if len(self.dataset.groups) == 1:
-                    raise InputError(f"The input has only {name}, which {self.model} does not read.")
-                self.dataset = self.dataset.without(name)
-                self.dataset.notes.append(f"The input's {name} were left out: {self.model} does not read {name}.")
+        reads = {"images": self.architecture.reads_images}
+        unreadable = [name for name in manifest.POOLINGS if not reads.get(name, self.architecture.reads_texts)]
+        self.read = partial(read_part, options=self.options, unreadable=unreadable)
+        for name in self.dataset.groups.keys() & unreadable:
+            if len(self.dataset.groups) == 1:
+                raise InputError(f"The input has only {name}, which {self.model} does not read.")
+            self.dataset = self.dataset.without(name)
+            self.dataset.notes.append(f"The input's {name} were left out: {self.model} does not read {name}.")
+
+    def gather_limit(self) -> None:
+        """With a limit, the few files that reach it are read at once, as one."""
+        if limit := self.settings.limit:
+            datasets, rest = [self.dataset], iter(self.parts[1:])
+            while (limit := limit - len(datasets[-1].images or datasets[-1].texts)) > 0 and (url := next(rest, None)):
+                read = partial(self.read, options=replace(self.options, limit=limit))
+                datasets.append(self.pool.submit(read, url).result())
+            self.dataset, self.parts = join(datasets, self.parts), self.parts[:1]
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """By group, if all files are like the first."""
+        return {name: len(rows) * len(self.parts) for name, rows in self.dataset.groups.items()}
 
     def plan(self, hardware: "Hardware", rows: Mapping[str, int], deepest: int) -> "Plan":
         from .plan import make_plan
@@ -113,7 +133,10 @@ class _Job:
         settings = self.settings
         # A rerun may need fewer blocks than the command that it repeats has stages.
         deepest = max(deepest, min(settings.stages or 0, self.layers[-1]))
-        return make_plan(self.architecture, hardware, self.dtype, deepest, rows, settings.stages, settings.replicas)
+        plan = partial(make_plan, self.architecture, hardware, self.dtype, deepest, rows, settings.stages)
+        with suppress(*[PlanError] if cluster_given() else []):  # the other replicas' nodes may yet join
+            return plan(settings.replicas)
+        return plan()
 
     def recipe(self) -> Recipe:
         from . import checkpoint
@@ -121,19 +144,34 @@ class _Job:
         given = self.settings
         parts: dict[str, Any] = {"revision": given.revision, "prompt": given.prompt, "max_tokens": given.max_tokens}
         parts |= {"dtype": self.dtype, "image": given.image_options}
+        if given.model or given.random_weights:  # a model that is named is the trained one, whatever the store's is
+            parts["random_weights"] = given.random_weights
         if self.stored:
             return checkpoint.inherit(self.stored.recipe, self.model, **parts)
         return checkpoint.model_recipe(self.model, **parts)
 
 
-def _hardware(stack: ExitStack) -> "Hardware":
+def _pool(source: str | os.PathLike[str], stack: ExitStack) -> Executor:
+    """Where input files are read: on a cluster's workers, unless the input is on this machine's disk."""
+    if cluster_given():
+        stack.enter_context(ray_session())
+    if cluster_given() and "://" in os.fspath(source).removeprefix("file://"):
+        from .remote import RayPool
+
+        pool: Executor = RayPool()
+    else:
+        pool = ThreadPoolExecutor(_READERS)
+    stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+    return pool
+
+
+def _hardware() -> "Hardware":
     from .plan import Hardware
 
     if not cluster_given():
         return Hardware.here()
     from .actors import survey
 
-    stack.enter_context(ray_session())
     return survey()
 
 
@@ -145,49 +183,60 @@ def extract(
     `options` are the fields of `Settings`. Failed rows are listed in the result; they do not raise.
     """
     settings = Settings(**options)
-    job = _Job(source, store, settings, dry=False)
-    from .dispatch import Dispatcher
-    from .work import find_work
-
     with ExitStack() as stack:
-        hardware, groups = _hardware(stack), job.dataset.groups
-        plan = job.plan(hardware, {name: len(rows) for name, rows in groups.items()}, job.layers[-1])
-        recipe = job.recipe()
+        job = _Job(source, store, settings, _pool(source, stack))
+        locate_images(job.dataset, job.parts[0], settings.images)
+        job.gather_limit()
+        from .dispatch import Dispatcher
+        from .work import Backlog
+
+        hardware, rows = _hardware(), job.rows
+        plan, recipe = job.plan(hardware, rows, job.layers[-1]), job.recipe()
         writer = stack.enter_context(open_writer(store, recipe))
         if settings.shard_rows is not None:
             writer.require_shard_rows(settings.shard_rows)
-        sizes = dict.fromkeys(groups, settings.shard_rows) if settings.shard_rows is not None else plan.shard_rows
-        places = {name: register(writer, name, rows, sizes[name]) for name, rows in groups.items()}
-        notes = job.dataset.notes + [f"Repaired {key}." for key in writer.repaired]
-        job.dataset, groups = Dataset(), {}  # the writer has it all now
+        sizes = dict.fromkeys(rows, settings.shard_rows) if settings.shard_rows is not None else plan.shard_rows
+        intake = Intake(writer, job.parts, job.pool, job.read, sizes)
+        places, job.dataset = intake.begin(job.dataset, job.options), Dataset()  # the writer has it all now
         writer.add_layers(job.layers)
         writer.note_libraries({name: version(name) for name in _LIBRARIES})
-        scope = places if settings.limit or settings.only else dict.fromkeys(writer.tables)
-        work = [block for name, among in scope.items() for block in find_work(writer, name, among)]
-        run = Dispatcher(writer, work, settings.thumbnails, progress)
-        if work:
-            plan = job.plan(hardware, run.totals, max(max(block.layers) for block in work))
-            plan = replace(plan, replicas=min(plan.replicas, len(work)))
-            run.run(_builder(plan, recipe, frozenset(run.totals), stack), plan.replicas)
+        narrowed = len(job.parts) == 1 and (settings.limit or settings.only)
+        backlog = Backlog(writer, places if narrowed else None, settings.only)
+        run = Dispatcher(writer, settings.thumbnails, progress)
+        run.add(backlog.take(final=intake.finished))
+
+        def feed() -> bool:
+            if run.began and intake.advance():
+                run.add(backlog.take(final=intake.finished))
+            return not intake.finished
+
+        if intake.finished and run.queue:
+            plan = job.plan(hardware, rows := run.totals, max(max(block.layers) for block in run.queue))
+            plan = replace(plan, replicas=min(plan.replicas, len(run.queue)))
+        if run.queue or not intake.finished:
+            run.run(*_replicas(plan, recipe, frozenset({*rows, *run.totals}), settings.replicas, stack), feed)
         writer.commit()
         seconds = time.monotonic() - run.began if run.began else 0.0
     return Extraction(
         **vars(info(store)), computed=dict(run.computed), seconds=seconds, stages=len(plan.stages),
-        replicas=plan.replicas, restarts=run.restarts, self_check=run.self_check, notes=notes,
+        replicas=run.replicas, restarts=run.restarts, self_check=run.self_check,
+        notes=[*intake.notes, *(f"Repaired {key}." for key in writer.repaired)],
     )  # fmt: skip
 
 
-def _builder(plan: "Plan", recipe: Recipe, groups: frozenset[str], stack: ExitStack) -> Any:
-    """One stage of one replica runs in this process, unless the user has named a cluster."""
-    setups = plan.setups(recipe, groups)
-    if len(setups) == plan.replicas == 1 and not cluster_given():
+def _replicas(
+    plan: "Plan", recipe: Recipe, groups: frozenset[str], most: int | None, stack: ExitStack
+) -> tuple[Callable[[], Any], Callable[[], int]]:
+    """How to build one, and how many to keep. One stage of one replica runs here, unless there is a cluster."""
+    setups, cluster = plan.setups(recipe, groups), cluster_given()
+    if len(setups) == plan.replicas == 1 and not cluster:
         from .replica import LocalReplica
 
-        return lambda: LocalReplica(setups)
+        return lambda: LocalReplica(setups), lambda: 1
     stack.enter_context(ray_session())
-    from .actors import RayReplica
+    from .actors import RayReplica, watching
 
-    return lambda: RayReplica(plan, setups)
+    return lambda: RayReplica(plan, setups), stack.enter_context(watching(plan, most if cluster else plan.replicas))
 
 
 def plan_extraction(
@@ -202,12 +251,16 @@ def plan_extraction(
     if (gpus, gpu_memory) != (None, None) and not (gpus and gpu_memory and gpus > 0 and gpu_memory > 0):
         raise InputError("Describe a cluster with both --gpus and --gpu-memory, each above zero.")
     settings = Settings(**options)
-    job = _Job(source, store, settings, dry=True)
-    from .plan import GB, Hardware
-
     with ExitStack() as stack:
-        hardware = Hardware("cuda", gpus, gpu_memory * GB, 8) if gpus and gpu_memory else _hardware(stack)
-    counts = {name: len(rows) for name, rows in job.dataset.groups.items()}
+        job = _Job(source, store, settings, _pool(source, stack))
+        from .plan import GB, Hardware
+
+        hardware = Hardware("cuda", gpus, gpu_memory * GB, 8) if gpus and gpu_memory else _hardware()
+    counts = job.rows
+    if len(job.parts) > 1:
+        first = len(job.dataset.images or job.dataset.texts or job.dataset.words) * len(job.parts)
+        counts = {name: count * min(first, settings.limit or first) // first for name, count in counts.items()}
+        job.dataset.notes.append(f"Rows are estimated from the first of {len(job.parts):,} files.")
     plan, dtype = job.plan(hardware, counts, job.layers[-1]), str(job.dtype)
     vectors = len(job.layers) * sum(count * len(manifest.POOLINGS[name]) for name, count in counts.items())
     size = vectors * job.architecture.width * _BYTES_PER_VALUE[dtype]

@@ -1,5 +1,8 @@
 """Load only one stage's tensors, through transformers' own loader."""
 
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +12,7 @@ import transformers
 from torch import nn
 
 from ..store.errors import ModelError
-from ..store.recipe import Recipe
+from ..store.recipe import RANDOM_WEIGHTS, Recipe
 from .architecture import Architecture
 from .checkpoint import reading
 
@@ -85,27 +88,49 @@ def skeleton(architecture: Architecture, span: Span, images: bool) -> nn.Module:
 
 
 def load(folder: Path, architecture: Architecture, span: Span, images: bool, recipe: Recipe, device: str) -> Any:
-    return from_checkpoint(_model_class(architecture, span, images), folder, recipe, {"": device})
+    model_class = _model_class(architecture, span, images)
+    if recipe.weights != RANDOM_WEIGHTS:
+        return from_checkpoint(model_class, folder, recipe, {"": device})
+    with _quiet(), reading(recipe.model), torch.random.fork_rng([]):
+        dtype = TORCH_DTYPES[recipe.dtype]
+        model = model_class.from_pretrained(None, config=architecture.config, state_dict={}, dtype=dtype)
+        _initialise(model.eval().requires_grad_(False), "", model)
+    return model.to(device)
+
+
+def _initialise(module: Any, name: str, owner: Any) -> None:
+    """The architecture's own initialisation, seeded by each module's name so that the cut into stages has no say."""
+    owner = module if isinstance(module, transformers.PreTrainedModel) else owner
+    for child_name, child in module.named_children():
+        _initialise(child, f"{name}.{child_name}", owner)
+    torch.default_generator.manual_seed(zlib.crc32(name.encode()))
+    owner._init_weights(module)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Or every other stage's tensor is reported as unexpected."""
+    logging = transformers.utils.logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def from_checkpoint(model_class: Any, folder: Path, recipe: Recipe, device_map: Any) -> Any:
     """Raises `ModelError` if the checkpoint leaves any of the class's tensors unfilled."""
-    logging = transformers.utils.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # or every other stage's tensor is reported as unexpected
-    logging.disable_progress_bar()
-    try:
-        with reading(str(folder)):
-            model, report = model_class.from_pretrained(
-                folder,
-                dtype=TORCH_DTYPES[recipe.dtype],
-                device_map=device_map,
-                use_safetensors=True,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-    finally:
-        logging.set_verbosity(verbosity)
+    with _quiet(), reading(str(folder)):
+        model, report = model_class.from_pretrained(
+            folder,
+            dtype=TORCH_DTYPES[recipe.dtype],
+            device_map=device_map,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
     unfilled = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     # An encoder's pooler comes after the last layer, and many checkpoints leave it out.
     if names := sorted(name for name in unfilled if not name.startswith("pooler.")):

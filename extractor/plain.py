@@ -20,18 +20,17 @@ class PlainStage:
 
     @torch.no_grad()
     def run(self, batch: Batch, layers: Collection[int], *, hand_on: bool = False) -> tuple[Pooled, None]:
-        """Each row of `batch` holds one item, from its start: padding on the right leaves positions unchanged."""
+        """Each row of `batch` holds one sequence, from its start: padding on the right leaves positions unchanged."""
         pooled = Pooled(batch, self.device)
-        lengths = np.array([len(path) for path in batch.paths])
         if not batch.images:
-            mask = (np.arange(batch.tokens.shape[1]) < lengths[:, None]).astype(np.int64)
+            mask = (np.arange(batch.tokens.shape[1]) <= batch.positions.max(1)[:, None]).astype(np.int64)
             states = self.hidden_states({"input_ids": batch.tokens, "attention_mask": mask})
             for layer in layers:
                 pooled.add(layer, states[layer])
             return pooled, None
         # How processors batch images differs by model, so each goes alone.
         means = []
-        for tokens, length, arrays in zip(batch.tokens, lengths, batch.pictures):
+        for tokens, length, arrays in zip(batch.tokens, map(len, batch.paths), batch.pictures):
             states = self.hidden_states(arrays | ({"input_ids": tokens[None, :length]} if length else {}))
             slots = np.flatnonzero(tokens[:length] == self.architecture.image_token) if length else slice(None)
             means.append({layer: states[layer][0, slots].float().mean(0) for layer in layers})

@@ -82,6 +82,12 @@ class Plan:
             1, self.hardware.cores // (self.per_device // len(self.stages) if self.takes_turns else self.per_device)
         )
 
+    def replicas_on(self, hardware: Hardware) -> int:
+        """How many replicas fit on that hardware, cut and shared as here."""
+        needed = max(stage.memory for stage in self.stages) * self.per_device
+        fits = hardware.kind == self.hardware.kind and needed <= hardware.memory * _USABLE
+        return fits * hardware.count * self.per_device // len(self.stages)
+
     def setups(self, recipe: Recipe, groups: frozenset[str]) -> list[Setup]:
         kind = self.hardware.kind
         return [
@@ -118,7 +124,7 @@ class _Costs:
         else:
             self.blocks, tower = [_size(model)], 0
         self.front = _size(model) - sum(self.blocks)
-        self.row_flops = {"texts": 2 * sum(self.blocks) * _TEXT_TOKENS}
+        self.row_flops = {"texts": 2 * sum(self.blocks) * _TEXT_TOKENS, "words": 3 * sum(self.blocks)}
         self.row_flops["images"] = 2 * (sum(self.blocks) * slots + tower * patches)
         self.flops = sum(self.row_flops[group] * count for group, count in rows.items())
         self.tower_share = 2 * tower * patches * rows.get("images", 0) / max(self.flops, 1)

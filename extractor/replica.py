@@ -9,10 +9,6 @@ from .selfcheck import BlockError
 from .worker import Link, LocalLink, Outcome, Task
 
 
-class ReplicaLostError(Exception):
-    """One of its actors died."""
-
-
 class Replica:
     links: Sequence[Link]
 

@@ -54,7 +54,7 @@ class BlockError:
 
 def trials(frontend: Frontend, groups: set[str]) -> list[Trial]:
     found = []
-    if "texts" in groups:
+    if groups - {"images"}:
         items = enumerate(frontend.texts(_TEXTS))
         found += [Trial(batch) for batch in text_batches(items, 4096, share=frontend.architecture.fast)]
     if "images" in groups and frontend.architecture.fast:

@@ -10,7 +10,11 @@ from typing import Any
 import fsspec
 
 from ..store.errors import InputError
+from ..store.recipe import content_hash, fingerprint
+from . import archives
+from .archives import Member
 
+File = tuple[bytes, str] | InputError
 MAX_BYTES = 256 * 2**20
 _WORTH_LISTING = 64
 
@@ -28,26 +32,63 @@ def _stamp(info: dict[str, Any]) -> str:
     return f"{info['size']}:{info['mtime']}:{info['created']}" if "ino" in info else ""
 
 
-def read(url: str) -> tuple[bytes, str]:
-    """The file's bytes, and its stamp from just before."""
+def archive_stamp(url: str) -> str:
     try:
         fs, path = _open(url)
         info = fs.info(path)
-        if (info.get("size") or 0) <= MAX_BYTES:
-            return fs.cat_file(path), _stamp(info)
     except FileNotFoundError:
-        raise InputError(f"{url} does not exist") from None
+        raise InputError(f"{url} does not exist.") from None
     except Exception as error:
-        raise InputError(f"{url} cannot be read: {error or type(error).__name__}") from error
-    raise InputError(f"{url} is larger than {MAX_BYTES // 2**20} MiB")
+        raise InputError(f"Cannot read {url}: {error or type(error).__name__}") from error
+    return _short(info)
+
+
+def _short(info: dict[str, Any]) -> str:
+    return fingerprint([_stamp(info), info.get("size")])[:12]
+
+
+def fetch(run: list[Member] | str | bytes) -> list[File]:
+    """For one of `archives.runs`, each image's bytes and its stamp from just before, or why it cannot be read."""
+    if isinstance(run, bytes):
+        return [(run, "")]
+    url = run if isinstance(run, str) else run[0].file
+    try:
+        fs, path = _open(url)
+        info = fs.info(path)
+        if isinstance(run, str):
+            size = info.get("size") or 0
+        else:
+            size = max(found.minor for found in run) if run[0].kind == "tar" else 0
+        if size > MAX_BYTES:
+            problem = f"is or holds an image larger than {MAX_BYTES // 2**20} MiB"
+        elif isinstance(run, str):
+            return [(fs.cat_file(path), _stamp(info))]
+        else:
+            images = archives.read_run(fs, path, run) if _short(info) == run[0].stamp else []
+            if images and _short(fs.info(path)) == run[0].stamp:
+                return [(data, run[0].stamp) for data in images]
+            problem = "has changed since it was indexed"
+    except FileNotFoundError:
+        problem = "does not exist"
+    except Exception as error:
+        problem = f"cannot be read: {error or type(error).__name__}"
+    return [InputError(f"{url} {problem}")] * (1 if isinstance(run, str) else len(run))
+
+
+def hashes(urls: Sequence[str]) -> list[str]:
+    files = (file for run in archives.runs(urls) for file in fetch(run))
+    return ["unreadable" if isinstance(file, InputError) else content_hash(file[0]) for file in files]
 
 
 def stamps(urls: Sequence[str]) -> list[str | None]:
     """Each file's stamp now, or None if it cannot be found. Well-used folders are listed once."""
     folders: dict[str, list[str]] = defaultdict(list)
-    for url in urls:
-        folders[posixpath.dirname(url)].append(url)
     found: dict[str, str | None] = {}
+    for url in urls:
+        if inside := archives.member(url):
+            found[url] = inside.stamp
+        else:
+            folders[posixpath.dirname(url)].append(url)
     for folder, members in folders.items():
         if len(members) >= _WORTH_LISTING and "::" not in folder and not folder.startswith("http"):
             with suppress(OSError):

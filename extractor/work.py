@@ -1,6 +1,7 @@
 """Blocks of rows that lack states: finding them, and recording what became of them."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..store.writer import Writer
 from .engine import Inputs
 from .worker import Outcome, Parts, Task
 
-_CONTENT = {"images": "source", "texts": "text"}
+_CONTENT = {"images": "source", "texts": "text", "words": "text"}
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,33 @@ class Work:
     """Those that any of the rows lacks."""
 
 
-def find_work(writer: Writer, group: str, among: NDArray[np.int64] | None) -> Iterator[Work]:
-    """The unfinished rows, or those of them `among` some rows. Rows with nothing to compute are marked failed."""
+class Backlog:
+    """Gives each block that lacks states once, while rows may still be added."""
+
+    def __init__(self, writer: Writer, among: Mapping[str, NDArray[np.int64]] | None, only: str | None) -> None:
+        """Only rows `among` the given ones, and only those of one group, if these are set."""
+        self._writer, self._among, self._only = writer, among, only
+        self._given: Counter[str] = Counter()
+
+    def take(self, *, final: bool) -> list[Work]:
+        """Until the `final` call, a block that is not full is held back: two tasks must never write one shard."""
+        work: list[Work] = []
+        for group, table in self._writer.tables.items():
+            if self._only in (None, group) and (self._among is None or group in self._among):
+                size = self._writer.block(group, 0).size
+                rows = np.arange(self._given[group], len(table) if final else len(table) // size * size)
+                self._given[group] += len(rows)
+                rows = rows[~self._writer.done(group, self._writer.layers)[rows]]
+                work += _blocks(self._writer, group, np.intersect1d(rows, self._among[group]) if self._among else rows)
+        return work
+
+
+def _blocks(writer: Writer, group: str, rows: NDArray[np.int64]) -> Iterator[Work]:
+    """Rows with nothing to compute are marked failed."""
     table, size = writer.tables[group], writer.block(group, 0).size
-    rows = np.flatnonzero(~writer.done(group, writer.layers))
-    rows = rows if among is None else np.intersect1d(rows, among)
     empty = table[_CONTENT[group]][rows] == ""
     blank = [row for row in rows[empty] if not table["content_hash"][row].startswith(columns.IMPORTED)]
-    reason = "the text is empty" if group == "texts" else "no image is named"
+    reason = "no image is named" if group == "images" else "the text is empty"
     table.set("error", np.array(blank, np.int64), [table["error"][row] or reason for row in blank])
     rows = rows[~empty]
     for members in np.split(rows, np.flatnonzero(np.diff(rows // size)) + 1) if len(rows) else []:
@@ -58,7 +78,11 @@ def find_work(writer: Writer, group: str, among: NDArray[np.int64] | None) -> It
 def make_task(writer: Writer, work: Work, keep_thumbnails: bool) -> Task:
     table, block = writer.tables[work.group], writer.block(work.group, work.index)
     first = block.index * block.size
-    contents = dict(zip(work.offsets.tolist(), table[_CONTENT[work.group]][first + work.offsets]))
+    rows = first + work.offsets
+    values = table[_CONTENT[work.group]][rows].tolist()
+    if work.group == "words":
+        values = list(zip(values, table["start"][rows].tolist(), table["end"][rows].tolist()))
+    contents = dict(zip(work.offsets.tolist(), values))
     started = np.any([block.held(layer) for layer in writer.layers], axis=0)
     hashes = {offset: table["content_hash"][first + offset] for offset in contents if started[offset]}
     inputs = Inputs(work.group, contents, hashes, keep_thumbnails)
@@ -71,7 +95,7 @@ def record(writer: Writer, work: Work, outcome: Outcome) -> None:
     cells: dict[str, dict[int, Any]] = {"error": dict.fromkeys(work.offsets.tolist(), "") | notes.errors}
     if work.group == "images":
         cells |= {"content_hash": notes.hashes, "source_stamp": notes.stamps, "thumbnail": outcome.thumbnails}
-    else:
+    elif work.group == "texts":
         cells["truncated"] = dict.fromkeys(notes.truncated, True)
     for column, values in cells.items():
         table.set(column, np.array(list(values), np.int64) + block.index * block.size, list(values.values()))

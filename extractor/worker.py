@@ -6,13 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..store.errors import PlanError
 from .engine import Engine, Inputs, Notes, Setup
 from .packing import Batch
 from .pooling import Pooled
@@ -75,6 +76,8 @@ class Worker:
         self._tasks: dict[str, _Progress] = {}
         self._turn, self._receiving = threading.Lock(), threading.Lock()
         self._stopped = False
+        self._too_many: dict[bool, int] = {}
+        """For images and for texts, the fewest tokens that have run out of memory."""
         # One thread does all of torch's work: each further one would bring its own pool of OpenMP threads.
         self._device = ThreadPoolExecutor(1)
 
@@ -107,12 +110,35 @@ class Worker:
             raise InterruptedError
         hand_on = self._next is not None and max(layers) > self.engine.setup.span.stop
         with self._receiving:
-            progress = self._tasks.setdefault(key, _Progress())
-            pooled, onward = self._compute(lambda: self.engine.stage.run(batch, layers, hand_on=hand_on))
-            progress.arriving.append(pooled)
-            if self._next and onward:
-                progress.onward.append(self._next.call("push", key, onward, layers))
-            progress.drain(self._in_flight)
+            progress, waiting = self._tasks.setdefault(key, _Progress()), [batch]
+            while waiting:
+                if (result := self._compute(partial(self._attempt, batch := waiting.pop(), layers, hand_on))) is None:
+                    half = len(batch.tokens) // 2
+                    waiting += [batch.rows(half, len(batch.tokens)), batch.rows(0, half)]
+                    continue
+                pooled, onward = result
+                progress.arriving.append(pooled)
+                if self._next and onward:
+                    progress.onward.append(self._next.call("push", key, onward, layers))
+                progress.drain(self._in_flight)
+
+    def _attempt(self, batch: Batch, layers: frozenset[int], hand_on: bool) -> tuple[Pooled, Batch | None] | None:
+        """None if the batch is too big for the device's memory."""
+        if len(batch.tokens) > 1 and batch.tokens.size >= self._too_many.get(batch.images, np.inf):
+            return None
+        try:
+            return self.engine.stage.run(batch, layers, hand_on=hand_on)
+        except RuntimeError as error:
+            # The CPU's allocator raises a plain RuntimeError.
+            if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            if len(batch.tokens) == 1:
+                raise PlanError(
+                    f"One row of {batch.tokens.size} tokens does not fit in a stage's memory. Use more --stages, or "
+                    f"free the device. {error}"
+                ) from None
+            self._too_many[batch.images] = batch.tokens.size
+            return None
 
     def close(self, key: str, sink: Sink) -> dict[int, Any]:
         """Give the task's states to the sink, here and on every later stage."""

@@ -19,7 +19,7 @@ from .objects import Objects
 OWN: dict[str, dict[str, Kind]] = {
     "images": {"source": "string", "source_stamp": "string", "thumbnail": "string"},
     "texts": {"text": "string", "image_id": "string", "truncated": "bool"},
-    "words": {"text_id": "string", "word": "string"},
+    "words": {"text_id": "string", "word": "string", "text": "string", "start": "int64", "end": "int64"},
 }
 COMMON: dict[str, Kind] = {"id": "string", "content_hash": "string", "error": "string"}
 IMPORTED = "imported:"

@@ -54,3 +54,7 @@ class ModelError(LayertapError):
 
 class PlanError(LayertapError):
     """The hardware cannot hold or finish the job."""
+
+
+class ReplicaLostError(PlanError):
+    """One of a replica's actors died."""

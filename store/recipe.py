@@ -9,6 +9,7 @@ from .errors import MismatchError
 
 # These only say where to find the model; the fingerprints say which model it is.
 _ADDRESS = ("model", "revision")
+RANDOM_WEIGHTS = "random"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Recipe:
     width: int
     revision: str | None = None
     weights: str | None = None
-    """Fingerprint of the weight files. None for imported states whose model is not known."""
+    """Fingerprint of the weight files, or "random". None for imported states whose model is not known."""
     config: str | None = None
     tokenizer: str | None = None
     prompt: str | None = None

@@ -27,7 +27,7 @@ def _section(place: Place, document: dict[str, Any], name: str, content: str, *k
     rows = Rows(ids, contents, image_ids, columns).distinct(places)
 
     def order(position: int) -> list[tuple[bool, int, str]]:
-        parts = (rows.image_ids[position], rows.ids[position])
+        parts = (rows.owners[position], rows.ids[position])
         return [(not part.isdecimal(), len(part) if part.isdecimal() else 0, part) for part in parts]
 
     return rows.take(sorted(range(len(rows)), key=order))
@@ -38,6 +38,6 @@ def read_coco(place: Place, document: dict[str, Any]) -> Dataset:
     images = _section(place, document, "images", "file_name", "id")
     texts = _section(place, document, "annotations", "caption", "image_id", "id")
     dataset, known = Dataset(images, texts), set(images.ids)
-    if images and (orphans := sum(image_id not in known for image_id in texts.image_ids)):
+    if images and (orphans := sum(image_id not in known for image_id in texts.owners)):
         dataset.notes.append(f"{orphans} captions in {place.name} belong to images that it does not list.")
     return dataset

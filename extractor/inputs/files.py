@@ -60,17 +60,32 @@ class Place:
             names = (found.removeprefix(path).lstrip("/") for found in fs.find(path))
             return sorted(name for name in names if not re.search(r"(^|/)(\.|__MACOSX/)", name))
 
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def matches(self) -> list[str]:
+        """The files that this pattern of * and ? names, sorted. A file with just this name stands for itself."""
+        if not re.search(r"[*?]", self.url) or self.url.startswith("http") or self._tail:
+            return [self.url]
         with self._filesystem() as (fs, path):
-            if (fs.size(path) or 0) > MAX_BYTES:
-                raise InputError(f"{self.url} is larger than {MAX_BYTES // 2**30} GiB: split it, and append the parts.")
-            with fs.open(path, compression="gzip" if self.name.lower().endswith(".gz") else None) as file:
+            found = [path] if fs.isfile(path) else sorted(fs.glob(path.replace("[", "[[]")))
+            found = [name for name in found if not name.rpartition("/")[2].startswith(".")]
+        if not found:
+            raise InputError(f"No file matches {self.url}.")
+        return [fs.unstrip_protocol(name).removeprefix("file://") for name in found]
+
+    @contextmanager
+    def open(self, limit: int | None = MAX_BYTES, **options: Any) -> Iterator[IO[bytes]]:
+        with self._filesystem() as (fs, path):
+            if limit and (fs.size(path) or 0) > limit:
+                raise InputError(
+                    f"{self.url} is larger than {limit // 2**30} GiB: split it, and name the parts with *."
+                )
+            with fs.open(path, compression="gzip" if self.name.lower().endswith(".gz") else None, **options) as file:
                 yield file
 
     def text(self, encoding: str) -> str:
         with self.open() as file:
-            data = file.read()
+            return self.decode(file.read(), encoding)
+
+    def decode(self, data: bytes, encoding: str) -> str:
         try:
             text = data.decode(encoding)
         except LookupError:

@@ -1,40 +1,65 @@
 """Choose the reader, then apply what all formats share: the limit, the id prefix and the images' whereabouts."""
 
 import os
+import re
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from ...store.errors import InputError
+from ...store.manifest import POOLINGS
 from .. import sources
 from . import assembly, folders, sugarcrepe, tables
 from .coco import read_coco
+from .conllu import read_conllu
 from .dataset import Dataset, Options
 from .files import Place
+from .parquet import read_parquet
+from .webdataset import read_shard
 
-FORMATS = ("csv", "json", "jsonl", "parquet", "lines")
+FORMATS = ("csv", "json", "jsonl", "parquet", "tar", "conllu", "lines")
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet"}
-_UNREAD = (".xlsx", ".xls", ".ods", ".npz", ".zip", ".tar", ".pdf", ".docx", ".conllu")
+_BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet", ".conllu": "conllu", ".tar": "tar", ".tgz": "tar"}
+_UNREAD = (".xlsx", ".xls", ".ods", ".npz", ".zip", ".pdf", ".docx")
 _SAMPLED_IMAGES = 64
+MAX_PARTS = 1_000_000
+
+
+def find_parts(url: str | os.PathLike[str]) -> list[str]:
+    """An input's files: those of a pattern or of a range such as {000..099}, a folder's shards, or just itself."""
+    place = Place(url)
+    if numbered := re.fullmatch(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)", place.url):
+        before, first, last, after = numbered.groups()
+        if not 0 <= int(last) - int(first) < MAX_PARTS:
+            raise InputError(f"{place} must count upwards, over at most {MAX_PARTS:,} files.")
+        return [f"{before}{number:0{len(first)}}{after}" for number in range(int(first), int(last) + 1)]
+    if (found := place.matches()) != [place.url] or not place.is_folder():
+        return found
+    names = place.files()
+    if any(map(folders.is_image, names)):
+        return found
+    # A folder of WebDataset shards often has a Parquet file of metadata beside each.
+    shards = ([place.child(name) for name in names if name.lower().endswith(end)] for end in (".tar", ".parquet"))
+    return next(filter(None, shards), found)
 
 
 def read_input(url: str | os.PathLike[str], options: Options | None = None) -> Dataset:
     """The rows of a file or folder. Raises `InputError`, naming the line, if it is malformed."""
     options, place = options or Options(), Place(url)
-    if options.only not in (None, "images", "texts"):
-        raise InputError("--only must be images or texts.")
+    if options.only not in (None, *POOLINGS):
+        raise InputError("--only must be images, texts or words.")
     if options.limit is not None and options.limit < 1:
         raise InputError("--limit must be at least 1.")
     dataset = _read_folder(place, options) if place.is_folder() else _read_file(place, options)
     if options.limit and not dataset.limited:
         _limit(dataset, options.limit)
     if options.only:
-        dataset = dataset.without("texts" if options.only == "images" else "images")
+        dataset = dataset.without(*POOLINGS.keys() - {options.only})
     if not dataset.groups:
         raise InputError(f"{place} has no {options.only or 'rows'}.")
-    if prefix := options.id_prefix:
+    if prefix := options.id_prefix.replace("{file}", place.name):
         for rows in dataset.groups.values():
             rows.ids = [prefix + id_ for id_ in rows.ids]
-            rows.image_ids = [id_ and prefix + id_ for id_ in rows.image_ids]
+            rows.owners = [id_ and prefix + id_ for id_ in rows.owners]
     return dataset
 
 
@@ -47,7 +72,7 @@ def _read_folder(place: Place, options: Options) -> Dataset:
     if folders.aligned_files(names):
         return folders.read_translations(place, names, options)
     hint = f" To read a file in it, such as {names[0]}, name that file." if names else ""
-    raise InputError(f"{place} holds no images, SugarCrepe files or line-aligned translations.{hint}")
+    raise InputError(f"{place} holds no images, shards, SugarCrepe files or line-aligned translations.{hint}")
 
 
 def _read_file(place: Place, options: Options) -> Dataset:
@@ -56,12 +81,17 @@ def _read_file(place: Place, options: Options) -> Dataset:
         raise InputError(f"Cannot read {place.name} as {kind or place.suffix}: the formats are {', '.join(FORMATS)}.")
     if kind is None and folders.is_image(place.name):
         return folders.read_images(place.parent, [place.name], options)
+    if kind == "conllu":
+        return read_conllu(place, options)
     if kind == "json":
         return _read_json(place, options)
     if kind == "jsonl":
         return assembly.assemble(tables.read_json_lines(place, options.encoding), options)
     if kind == "parquet":
-        return assembly.assemble(tables.read_parquet(place), options)
+        table, embedded = read_parquet(place, options)
+        return assembly.assemble(table, replace(options, image_column=embedded or options.image_column))
+    if kind == "tar":
+        return assembly.assemble(read_shard(place, options.encoding), options)
     text, known = place.text(options.encoding), assembly.known_names(options)
     named = options.text_column or options.image_column or options.languages
     # Flickr8k's captions.txt is a table: a .txt file is one if its header names two known columns.
@@ -96,7 +126,7 @@ def _limit(dataset: Dataset, limit: int) -> None:
         return
     dataset.images = dataset.images.take(range(min(limit, len(dataset.images))))
     kept = set(dataset.images.ids)
-    dataset.texts = texts.take([position for position, id_ in enumerate(texts.image_ids) if id_ in kept])
+    dataset.texts = texts.take([position for position, id_ in enumerate(texts.owners) if id_ in kept])
 
 
 def locate_images(dataset: Dataset, url: str | os.PathLike[str], folder: str | os.PathLike[str] | None) -> None:

@@ -93,7 +93,7 @@ def _parse(place: Place, text: str, start: int, delimiter: str, quoting: Any) ->
     line, lines = start + 1, []
     try:
         names = [name.strip() for name in next(reader)]
-        _check_names(place, [name for name in names if name], line)
+        check_names(place, [name for name in names if name], line)
         needed = max(position for position, name in enumerate(names) if name) + 1
         cells: list[list[str]] = [[] for _ in names]
         line = start + reader.line_num + 1
@@ -120,7 +120,7 @@ def _parse(place: Place, text: str, start: int, delimiter: str, quoting: Any) ->
     return Columns(place.name, values, lines, "," if delimiter == ";" else ".")
 
 
-def _check_names(place: Place, names: Collection[str], line: int) -> None:
+def check_names(place: Place, names: Collection[str], line: int) -> None:
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{place.name}, line {line}: more than {MAX_COLUMNS} columns.")
     for name, count in Counter(names).items():
@@ -136,7 +136,7 @@ def from_records(place: Place, records: Iterable[tuple[int, Any]], unit: str = "
             raise InputError(f"{place.name}, {unit} {line}: expected a JSON object, found {str(record)[:40]!r}.")
         if not record.keys() <= values.keys():
             values |= {name: [None] * len(lines) for name in record if name not in values}
-            _check_names(place, list(values), line)
+            check_names(place, list(values), line)
         for name, column in values.items():
             column.append(record.get(name))
         lines.append(line)
@@ -146,17 +146,3 @@ def from_records(place: Place, records: Iterable[tuple[int, Any]], unit: str = "
 def read_json_lines(place: Place, encoding: str) -> Columns:
     lines = enumerate(place.lines(encoding), 1)
     return from_records(place, ((number, place.parse_json(line, number)) for number, line in lines if line.strip()))
-
-
-def read_parquet(place: Place) -> Columns:
-    import pyarrow.parquet
-
-    with place.open() as file:
-        parquet = pyarrow.parquet.ParquetFile(file)
-        _check_names(place, parquet.schema_arrow.names, 1)
-        if binary := [column.name for column in parquet.schema_arrow if "binary" in str(column.type)]:
-            raise InputError(
-                f"{place.name}: the column {binary[0]!r} holds bytes. Images must be named by path or URL."
-            )
-        table = parquet.read()
-    return Columns(place.name, table.to_pydict(), list(range(1, len(table) + 1)))

@@ -67,7 +67,7 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused_and_leaves_no_store(tiny, t
 def test_a_stage_holds_only_its_own_tensors(tiny):
     folder = checkpoint.locate(tiny("gemma4-small"), None)
     architecture = checkpoint.read_architecture(str(folder))
-    model = loading.load(folder, architecture, Span(2, 4), True, "float32", torch.device("cpu"))
+    model = loading.load(folder, architecture, Span(2, 4), True, checkpoint.model_recipe(str(folder)), "cpu")
     assert {name.rsplit(".", name.count(".") - 2)[0] for name in model.state_dict()} == {
         "language_model.layers.2",
         "language_model.layers.3",

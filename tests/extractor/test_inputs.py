@@ -64,7 +64,7 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(tmp_path, name):
     assert (dataset.images.ids, dataset.images.columns) == (["a.jpg", "b.jpg"], {"size": [2, 3]})
     assert dataset.texts.ids == ["007", "8", "9"]
     assert dataset.texts.contents == [record["caption"] for record in RECORDS]
-    assert dataset.texts.image_ids == ["a.jpg", "a.jpg", "b.jpg"]
+    assert dataset.texts.owners == ["a.jpg", "a.jpg", "b.jpg"]
     assert dataset.texts.columns == {"size": [2, 2, 3], "code": ["01", "02", "03"]}
 
 
@@ -89,7 +89,7 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(tmp_path, name):
         ("a.json", '{"images": [\n{"id": 1,}]}', "a.json, line 2: invalid JSON"),
         ("a.json", '{"annotations": [{"id": 1, "image_id": 1}]}', "annotations entry 1: 'caption' is missing"),
         ("a.parquet", b"PAR1 broken", "Cannot read .*a.parquet"),
-        ("a.parquet", parquet([{"image": b"\xff"}]), "holds bytes"),
+        ("a.parquet", parquet([{"a": b"1", "b": b"2"}]), "a and b hold bytes"),
         ("a.xlsx", b"PK", "Cannot read a.xlsx"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -113,7 +113,7 @@ def test_a_malformed_file_is_refused_naming_the_place(tmp_path, name, content, m
 def test_ids_are_the_inputs_own_or_else_names_and_lines(tmp_path, table, images, texts):
     dataset = read(tmp_path, "t.csv", table)
     assert (dataset.images.ids, dataset.texts.ids) == (images, texts)
-    assert set(dataset.texts.image_ids) <= {*images, ""}
+    assert set(dataset.texts.owners) <= {*images, ""}
 
 
 def test_named_columns_encodings_prefixes_and_limits(tmp_path):
@@ -121,7 +121,7 @@ def test_named_columns_encodings_prefixes_and_limits(tmp_path):
     dataset = read(
         tmp_path, "t.csv", table, id_column="nr", image_column="Foto", encoding="cp1252", id_prefix="x/", limit=1
     )
-    assert (dataset.images.ids, dataset.texts.ids, dataset.texts.image_ids) == (
+    assert (dataset.images.ids, dataset.texts.ids, dataset.texts.owners) == (
         ["x/a.jpg"],
         ["x/1", "x/2"],
         ["x/a.jpg"] * 2,
@@ -134,7 +134,7 @@ def test_unquoted_tsv_lines_and_caption_lists(tmp_path):
     lines = read(tmp_path, "a.txt", "text\r\n\r\none, two\u2028three \n").texts
     assert (lines.ids, lines.contents) == (["a.txt:1", "a.txt:3"], ["text", "one, two\u2028three"])
     listed = read(tmp_path, "a.jsonl", '{"id": 4, "image": "a.jpg", "caption": ["x", "y"]}').texts
-    assert (listed.ids, listed.contents, listed.image_ids) == (["4#0", "4#1"], ["x", "y"], ["4", "4"])
+    assert (listed.ids, listed.contents, listed.owners) == (["4#0", "4#1"], ["x", "y"], ["4", "4"])
 
 
 def test_coco_is_ordered_by_image_id_then_annotation_id(tmp_path):
@@ -142,7 +142,7 @@ def test_coco_is_ordered_by_image_id_then_annotation_id(tmp_path):
     notes = [{"id": id_, "image_id": image, "caption": f" c{id_}\n"} for id_, image in [(1, 10), (100, 9), (20, 9)]]
     dataset = read(tmp_path, "c.json", json.dumps({"images": images, "annotations": notes}))
     assert (dataset.images.ids, dataset.images.contents) == (["9", "10"], ["9.jpg", "10.jpg"])
-    assert (dataset.texts.contents, dataset.texts.image_ids) == (["c20", "c100", "c1"], ["9", "9", "10"])
+    assert (dataset.texts.contents, dataset.texts.owners) == (["c20", "c100", "c1"], ["9", "9", "10"])
     with pytest.raises(InputError, match="--images"):
         locate_images(dataset, tmp_path / "c.json", None)
 

@@ -5,12 +5,15 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
 from layertap.extractor import Encoder, checkpoint, model_recipe
 from layertap.extractor.encoder import Gather
 from layertap.extractor.engine import Inputs, Setup
 from layertap.extractor.loading import Span
+from layertap.extractor.plain import PlainStage
 from layertap.extractor.replica import LocalReplica
+from layertap.extractor.stage import Stage
 from layertap.extractor.worker import Task
 from tests import reference, samples, tiny_models
 from tests.reference import worst_error
@@ -121,3 +124,23 @@ def test_compiled_blocks_serve_every_shape_without_recompiling(tiny):
     assert_equal(through_stages(recipe, [], "texts", TEXTS, compiled=True)[0], reference.text_states(name, TEXTS))
     assert_equal(through_stages(recipe, [], "images", FILES, compiled=True)[0], reference.image_states(name, PICTURES))
     assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 5
+
+
+@pytest.mark.parametrize("name", ["gemma4-small", "llava"])
+def test_a_batch_that_runs_out_of_memory_is_split_on_any_stage(tiny, name, monkeypatch):
+    def scarce(run):
+        def limited(stage, batch, *arguments, **options):
+            rows = 2 if isinstance(stage, Stage) and not stage.span.start else 1
+            if len(batch.tokens) > rows and len(batch.paths) != 4:  # the self-check's batch has four texts
+                torch.empty(2**60, dtype=torch.uint8)
+            return run(stage, batch, *arguments, **options)
+
+        return limited
+
+    for kind in (Stage, PlainStage):
+        monkeypatch.setattr(kind, "run", scarce(kind.run))
+    recipe, cuts = model_recipe(tiny(name)), [4] if name != "llava" else []
+    found, _ = through_stages(recipe, cuts, "texts", TEXTS, batch_tokens=4096)
+    assert_equal(found, reference.text_states(tiny(name), TEXTS))
+    found, _ = through_stages(recipe, cuts, "images", FILES, batch_tokens=4096)
+    assert_equal(found, reference.image_states(tiny(name), PICTURES))

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from layertap.extractor import Encoder, extract, model_recipe
-from layertap.store.errors import PlanError
 from tests import reference, samples
 from tests.extractor.test_job import assert_whole
+from tests.extractor.test_shards import assert_holds, tar, write_shards
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -42,9 +42,11 @@ def test_replicas_share_the_blocks(tiny, tmp_path):
     assert_whole(tmp_path / "s", tiny("gemma4"), tmp_path)
 
 
-def test_a_plan_that_the_cluster_cannot_hold_is_an_error_not_a_wait(tiny, tmp_path):
-    with pytest.raises(PlanError, match="cannot hold"):
-        extract(samples.pairs_file(tmp_path, range(2)), tmp_path / "s", model=tiny("gemma4"), replicas=100_000)
+def test_replicas_that_the_cluster_has_no_room_for_are_not_waited_for(tiny, tmp_path, bucket):
+    write_shards(f"{bucket}/in", tar)
+    result = extract(f"{bucket}/in", f"{bucket}/store", model=tiny("gemma3"), replicas=100_000)
+    assert result.replicas == 1
+    assert_holds(f"{bucket}/store", tiny("gemma3"), range(12))
 
 
 def test_the_encoder_runs_as_stages_too(tiny):
