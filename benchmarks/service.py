@@ -3,6 +3,7 @@
     python -m benchmarks.service lookup s3://bucket/scratch
     python -m benchmarks.service search s3://bucket/scratch [--rows 1000000]
     python -m benchmarks.service soak s3://bucket/scratch [--seconds 600]
+    python -m benchmarks.service outage s3://bucket/scratch     needs an http:// AWS_ENDPOINT_URL
 
 Stores of clustered vectors are made under the prefix, and reused by later runs.
 """
@@ -12,6 +13,7 @@ import asyncio
 import io
 import json
 import multiprocessing
+import os
 import resource
 import socket
 import statistics
@@ -28,6 +30,7 @@ import numpy as np
 import orjson
 import psutil
 
+from benchmarks.relay import Relay
 from layertap.store import import_states, open_store
 from layertap.store.errors import NotFoundError
 
@@ -67,13 +70,14 @@ def grow(url, rows, width):
 
 
 @contextmanager
-def service(kind, url):
+def service(kind, url, **environment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = str(probe.getsockname()[1])
     plain = [sys.executable, "-m", "benchmarks.plain_service", url, port]
     began, address = time.perf_counter(), f"http://127.0.0.1:{port}"
     process = psutil.Popen(
         plain if kind == "plain" else [LAYERTAP, "serve", url, "--port", port],
+        env=os.environ | environment,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
     )
@@ -157,7 +161,7 @@ def search(arguments):
     built = json.loads(
         subprocess.check_output([LAYERTAP, "index", url, "--layer", "1", "--json"], stderr=subprocess.DEVNULL)
     )
-    index = {name: built[name] for name in ("seconds", "size", "lists", "probes", "recall")}
+    index = {name: built[name] for name in ("seconds", "size", "lists", "probes", "candidates", "recall")}
     table.append({"index": index, "build_peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6})
     for kind in ("plain", "layertap"):
         found = answers[kind] = {}
@@ -173,7 +177,7 @@ def search(arguments):
             while client.process.cpu_percent(0.5) > 10:  # layertap fetches the gallery in the background
                 pass
             warm_up, began = time.perf_counter() - began, time.perf_counter()
-            latencies = asyncio.run(hammer(client, 8, 20, ask))
+            latencies = asyncio.run(hammer(client, 8, 15, ask))
             row = {
                 "service": kind,
                 "warm_up_s": warm_up,
@@ -199,7 +203,7 @@ def _keep_appending(url, committed):
 
 def soak(arguments):
     """64 connections look up rows, the newest among them, and search, while another process appends."""
-    url = grow(f"{arguments.prefix}/n{STUDY_ROWS}", STUDY_ROWS, 1024)
+    url = grow(f"{arguments.prefix}/growing", arguments.rows, 1024)
     context, rng = multiprocessing.get_context("spawn"), np.random.default_rng(3)
     committed = context.Value("q", first := len(open_store(url)["images"]))
     counts, memory = {"errors": 0, "wrong": 0}, {}
@@ -241,9 +245,31 @@ def soak(arguments):
     return [counts | row | {"rss_gb_by_minute": list(memory.values())}]
 
 
+def outage(arguments):
+    """Seconds to the first 503 once the storage goes silent or drops connections, and to a 200 once it is back."""
+    url, table = grow(f"{arguments.prefix}/small", 4096, 1024), []
+    endpoint, unread = httpx.URL(os.environ["AWS_ENDPOINT_URL"]), iter(range(10**9))
+    relay = Relay((endpoint.host, endpoint.port))
+    with service("layertap", url, AWS_ENDPOINT_URL=f"http://127.0.0.1:{relay.server_address[1]}") as client:
+
+        def seconds_to(status):
+            began = time.perf_counter()
+            while client.get(f"images/features?layer=1&id=i{next(unread) % 4096}").status_code != status:
+                time.sleep(0.02)
+            return time.perf_counter() - began
+
+        for state in ("silent", "reset"):
+            seconds_to(200)
+            relay.become(state)
+            row = {"outage": state, "first_503_s": seconds_to(503), "next_503_s": seconds_to(503)}
+            relay.become("up")
+            table.append(row | {"recovery_s": seconds_to(200), "ready_s": client.ready_s})
+    return table
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("benchmark", choices=["lookup", "search", "soak"])
+    parser.add_argument("benchmark", choices=["lookup", "search", "soak", "outage"])
     parser.add_argument("prefix")
     parser.add_argument("--rows", type=int, default=STUDY_ROWS)
     parser.add_argument("--seconds", type=int, default=600)

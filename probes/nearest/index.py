@@ -25,7 +25,10 @@ RECALL_AT = 10
 TARGET_RECALL = 0.997
 """On the tuning queries: a margin over the 0.99 that other queries should get."""
 MIN_ROWS = 1000
-_CANDIDATES_PER_RESULT = 5
+_CANDIDATE_RECALL = 0.999
+_CANDIDATES = (50, 2000)
+"""The fewest and the most that are scored exactly, for ten results."""
+_CODE_GROUPS, _GROUP_DIMS = 256, 4
 _QUERIES = 1000
 _TRAINING_ROWS_PER_LIST = 40
 _PART_BYTES = 2**27
@@ -39,8 +42,10 @@ class IndexInfo:
     lists: int
     probes: dict[str, int]
     """By the query's collection: how many lists a search visits."""
+    candidates: dict[str, int]
+    """By the query's collection: how many rows it then scores exactly."""
     recall: dict[str, float]
-    """By the query's collection: recall@10 against exact search, on stored rows that did not choose `probes`."""
+    """By the query's collection: recall@10 against exact search, on stored rows that did not choose those two."""
     seconds: float
     size: int
     files: dict[str, str]
@@ -87,15 +92,19 @@ class Index:
         """Those that it holds."""
         import faiss
 
-        lists = self._index.invlists
+        lists = faiss.extract_index_ivf(self._index).invlists
         sizes = ((number, lists.list_size(number)) for number in range(lists.nlist))
         return np.concatenate([faiss.rev_swig_ptr(lists.get_ids(number), size) for number, size in sizes if size])
 
-    def candidates(self, queries: States, k: int, probes: int) -> Rows:
-        """(query, candidate), with -1 where there are too few."""
-        visited = math.ceil(probes * math.sqrt(max(k / RECALL_AT, 1)))
-        count = _CANDIDATES_PER_RESULT * max(k, RECALL_AT)
-        return self._index.search(queries, count, params=self._parameters(nprobe=visited))[1]
+    def propose(self, queries: States, probes: int, count: int) -> Rows:
+        """(query, count), the likeliest first, with -1 where there are too few."""
+        return self._index.search(queries, count, params=self._parameters(nprobe=probes))[1]
+
+    def candidates(self, queries: States, source: str, k: int) -> Rows:
+        """As many as were tuned for queries from `source`, and more for a larger `k`."""
+        scale = max(k / RECALL_AT, 1)
+        probes, count = self.info.probes[source] * math.sqrt(scale), self.info.candidates[source] * scale
+        return self.propose(queries, math.ceil(probes), math.ceil(count))
 
 
 class _Truth:
@@ -118,29 +127,42 @@ class _Truth:
             best = np.argpartition(merged, -RECALL_AT)[-RECALL_AT:]
             self._scores[query], self.rows[query] = merged[best], np.concatenate([self.rows[query], rows[better]])[best]
 
-    def tune(self, index: Index) -> tuple[int, float]:
-        """The fewest lists that reach the target on half of the queries, and the recall on the other half."""
+    def tune(self, index: Index) -> tuple[int, int, float]:
+        """The fewest lists and candidates that reach the target on half of the queries; the recall on the others."""
+        tuning, others = slice((len(self.queries) + 1) // 2), slice(len(self.queries) // 2, None)
 
-        def recall(half: slice, probes: int) -> float:
-            found = index.candidates(self.queries[half], RECALL_AT, probes)
-            return float((self.rows[half, :, None] == found[:, None]).any(axis=2).mean())
+        def recalls(half: slice, probes: int, count: int) -> NDArray[np.float64]:
+            """(count,): with only the first so many candidates."""
+            found = index.propose(self.queries[half], probes, count)
+            return (self.rows[half, :, None] == found[:, None]).mean(axis=(0, 1)).cumsum()
 
-        middle, probes = (len(self.queries) + 1) // 2, 1
-        while probes < index.info.lists and recall(slice(middle), probes) < TARGET_RECALL:
-            probes = min(index.info.lists, math.ceil(probes * 1.4))
-        return probes, recall(slice(len(self.queries) // 2, None), probes)
+        fewest, most = _CANDIDATES
+        probes, lists = 1, index.info.lists
+        count = min(most, fewest + int(np.searchsorted(recalls(tuning, lists, most), _CANDIDATE_RECALL)))
+        while probes < lists and recalls(tuning, probes, count)[-1] < TARGET_RECALL:
+            probes = min(lists, math.ceil(probes * 1.4))
+        return probes, count, round(float(recalls(others, probes, count)[-1]), 6)
 
 
-def _trained(store: Store, head: Head, side: str, rows: Rows) -> Any:
+def _trained(store: Store, head: Head, side: str, rows: Rows) -> tuple[Any, int]:
+    """An empty index of inverted lists, whose rows are 4-bit codes of up to four dimensions each; and its lists."""
     import faiss
 
     lists = min(round(2 * math.sqrt(len(rows))), len(rows) // _TRAINING_ROWS_PER_LIST)
     sample = np.sort(np.random.default_rng(0).choice(rows, lists * _TRAINING_ROWS_PER_LIST, replace=False))
     parts = chunks(sample, len(head.tower(side).mean))
     vectors = np.concatenate([head.embed_gallery(side, head.read(store[side], part)) for part in parts])
-    index = faiss.index_factory(vectors.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+    dims = vectors.shape[1]
+    groups = -(-dims // min(_GROUP_DIMS, max(1, dims // _CODE_GROUPS)))
+    # A head's variance is mostly in a few dimensions. Dealt out like cards, no two of those share a code.
+    order = np.pad(np.argsort(-vectors.var(axis=0)), (0, -dims % groups), constant_values=-1)
+    dealt = np.ascontiguousarray(order.reshape(-1, groups).T, np.int32).ravel()
+    index = faiss.IndexPreTransform(
+        faiss.RemapDimensionsTransform(dims, len(dealt), faiss.swig_ptr(dealt)),
+        faiss.index_factory(len(dealt), f"IVF{lists},PQ{groups}x4fsr", faiss.METRIC_INNER_PRODUCT),
+    )
     index.train(vectors)
-    return index
+    return index, lists
 
 
 def _save(artefacts: Artefacts, name: str, info: IndexInfo, index: Any) -> IndexInfo:
@@ -191,7 +213,8 @@ def build_index(
         raise InputError(f"{len(rows):,} {side} need no index: exact search is as quick below {MIN_ROWS:,}.")
     sources = [source for source in sides if source in chosen.towers and chosen.ready(store[source]).any()]
     truths = {source: _Truth(store, chosen, source, side) for source in sources}
-    index, parts = _trained(store, chosen, side, rows), list(chunks(rows, max(1024, len(chosen.tower(side).mean))))
+    index, lists = _trained(store, chosen, side, rows)
+    parts = list(chunks(rows, max(1024, len(chosen.tower(side).mean))))
     for done, part in enumerate(parts, 1):
         vectors = chosen.embed_gallery(side, chosen.read(store[side], part))
         index.add_with_ids(vectors, part)
@@ -199,8 +222,8 @@ def build_index(
             truth.see(part, vectors)
         if progress:
             progress(done, len(parts))
-    info = IndexInfo(chosen.info.name, side, len(rows), index.nlist, {}, {}, 0, 0, {})
+    info = IndexInfo(chosen.info.name, side, len(rows), lists, {}, {}, {}, 0, 0, {})
     for source, truth in truths.items():
-        info.probes[source], info.recall[source] = truth.tune(Index(info, index))
+        info.probes[source], info.candidates[source], info.recall[source] = truth.tune(Index(info, index))
     info = replace(info, seconds=time.monotonic() - began)
     return _save(artefacts_of(store, out), index_name(store, chosen.info, side), info, index)

@@ -13,7 +13,8 @@ from ...store.reader import Collection, Store
 from ...store.shards import States
 from ..arguments import Url, artefacts_of, choose, within
 from ..retrieval.catalogue import open_head
-from ..retrieval.heads import SIDES, Head, HeadInfo, Inputs, Rows, Tower, chunks
+from ..retrieval.centres import Centres
+from ..retrieval.heads import SIDES, Head, HeadInfo, Inputs, Rows
 from .filters import Where, matching
 from .gallery import EXACT_ROWS, MAX_INDEXED_K, Gallery, Scope
 from .index import index_name
@@ -85,22 +86,6 @@ def _side_of(store: Store, sides: list[str], id: str) -> str:
     return having[0]
 
 
-class _Centre:
-    """A layer's mean over a collection, updated by reading only the rows that are new."""
-
-    def __init__(self) -> None:
-        self._total, self._counted = np.zeros(()), np.zeros(0, bool)
-
-    def of(self, collection: Collection, layer: int, pooling: str) -> States:
-        counted = np.pad(self._counted, (0, max(0, len(collection) - len(self._counted))))
-        total, new = self._total, np.flatnonzero(collection.done(layer) & ~counted[: len(collection)])
-        for part in chunks(new, collection.width):
-            total = total + collection.read(layer, pooling, rows=part).sum(axis=0, dtype=np.float64)
-        counted[new] = True
-        self._total, self._counted = total, counted
-        return (total / counted.sum()).astype(np.float32)
-
-
 def _head_bytes(head: Head) -> int:
     arrays = [array for tower in head.towers.values() for array in (tower.mean, tower.weight, tower.rivals)]
     return min(_HEAD_BYTES, max(2**20, sum(array.nbytes for array in arrays if array is not None)))
@@ -120,7 +105,7 @@ class Searcher:
     ) -> None:
         self._budget, self._out, self._wants_index = budget, out, wants_index
         self._heads: LRUCache[tuple[str, str], Head] = LRUCache(_HEAD_BYTES, _head_bytes)
-        self._centres: LRUCache[tuple[str, str, int, str], _Centre] = LRUCache(256)
+        self._centres = Centres()
         self._galleries: LRUCache[str, tuple[Gallery, int]] = LRUCache(max(budget, 1), lambda entry: entry[1])
         self._lock = threading.Lock()
         self._opening = [threading.Lock() for _ in range(16)]
@@ -135,9 +120,7 @@ class Searcher:
                 with self._lock:
                     head = self._heads.get(key)
                 if head is None:
-                    head = (
-                        self._cosine(store, info) if info.probe == "cosine" else open_head(store, info, out=self._out)
-                    )
+                    head = open_head(store, info, out=self._out, centres=self._centres)
                 with self._lock:
                     self._heads[key] = head
         return Head(info, head.towers)
@@ -174,18 +157,18 @@ class Searcher:
             return None
         if query.source not in index.info.probes:
             return None
-        rows = np.sort(index.candidates(vector, query.k, index.info.probes[query.source])[0])
+        rows = np.sort(index.candidates(vector, query.source, query.k)[0])
         rows = rows[(rows >= 0) & (rows < len(scope.ready))]
         return rows if len(rows := rows[scope.ready[rows]]) > query.k else None
 
     def _gallery(self, store: Store, head: Head, collection: Collection) -> Gallery:
         name, dims = index_name(store, head.info, collection.name), head.tower(collection.name).dims
-        size = len(collection) * dims * (4 + (len(collection) > EXACT_ROWS))  # float32, and the index's byte
+        size = len(collection) * dims * 17 // 4  # float32, and at most 2 bits for the index
         keep = size <= self._budget
         with self._lock:
             gallery, counted = self._galleries.get(key := f"{name}.{keep}", (None, 0))
             gallery = gallery or Gallery(head, collection.name, artefacts_of(store, self._out), name, keep)
-            if counted != (size := size if keep else min(size // 5, self._budget)):
+            if counted != (size := size if keep else min(size // 17, self._budget)):
                 self._galleries[key] = gallery, size
         return gallery
 
@@ -199,16 +182,6 @@ class Searcher:
         outgrown = len(scope.unindexed) > _UNINDEXED_SHARE * scope.count
         if self._wants_index and outgrown and gallery.searches >= INDEX_AFTER_SEARCHES:
             self._wants_index(store, head.info, scope.collection.name)
-
-    def _cosine(self, store: Store, info: HeadInfo) -> Head:
-        towers = {}
-        for side, inputs in info.inputs.items():
-            ((layer, pooling),) = inputs
-            if side in store and store[side].done(layer).any():
-                with self._lock:
-                    centre = self._centres.setdefault((store.manifest.uid, side, layer, pooling), _Centre())
-                towers[side] = Tower(inputs, centre.of(store[side], layer, pooling))
-        return Head(info, towers)
 
 
 def _best(collection: Collection, rows: Rows, scores: States, k: int) -> list[dict[str, Any]]:

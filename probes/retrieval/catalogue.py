@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
-import numpy as np
 
 from ...store.artefacts import Artefacts
 from ...store.errors import ConflictError, InputError, NotFoundError
@@ -13,7 +12,8 @@ from ...store.reader import Store
 from ...store.recipe import fingerprint
 from ..arguments import StoreLike, Url, artefacts_of, as_store, choose
 from ..formats import FORMAT_VERSION, decode
-from .heads import POOLINGS, Head, HeadInfo, Tower, chunks, head_name, layer_inputs, mean_of
+from .centres import Centres
+from .heads import POOLINGS, Head, HeadInfo, Tower, head_name, layer_inputs
 
 KIND = "heads"
 INDEX = "index.json"
@@ -102,16 +102,15 @@ def resolve_head(
     )
 
 
-def open_head(store: Store, info: HeadInfo, *, out: Url | None = None) -> Head:
-    """Load what `resolve_head` named. A cosine head reads its layer once, for each collection's mean."""
+def open_head(store: Store, info: HeadInfo, *, out: Url | None = None, centres: Centres | None = None) -> Head:
+    """Load what `resolve_head` named. A cosine head reads its layer, less what `centres` has seen, for the means."""
     if info.probe != "cosine":
         return _saved(artefacts_of(store, out), store, info.id, info)
     towers = {}
     for side, inputs in info.inputs.items():
         ((layer, pooling),) = inputs
-        if side in store and len(rows := np.flatnonzero(store[side].done(layer))):
-            parts = (store[side].read(layer, pooling, rows=part) for part in chunks(rows, store.recipe.width))
-            towers[side] = Tower(inputs, mean_of(parts))
+        if side in store and store[side].done(layer).any():
+            towers[side] = Tower(inputs, (centres or Centres()).mean(store, side, layer, pooling))
     return Head(info, towers)
 
 

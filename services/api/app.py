@@ -18,9 +18,10 @@ from fastapi.staticfiles import StaticFiles
 
 from ...store.errors import InputError, LayertapError, NotFoundError
 from ...store.objects import Folder
-from . import browse, jobs, problems, raw, vectors
+from . import browse, classifiers, jobs, lens, problems, raw, vectors, verbalizer
 from .guard import Guard, is_loopback
 from .metrics import Observer
+from .outages import OutageWatch
 from .replies import json_reply
 from .service import Service, service_of
 from .settings import Settings
@@ -100,10 +101,12 @@ def create_app(url: str, settings: Settings | None = None) -> FastAPI:
         redoc_url=None,
     )
     app.state.service = service
-    for router in (raw.router, jobs.router, vectors.router, browse.router, operations):
-        app.include_router(router)
+    for routes in (raw, jobs, classifiers, lens, verbalizer, vectors, browse):
+        app.include_router(routes.router)
+    app.include_router(operations)
     app.mount("/static", StaticFiles(directory=_WEB))
     problems.install(app)
+    app.add_middleware(OutageWatch, registry=service.registry)
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(Observer, metrics=service.metrics, log=settings.log_requests)
     describe = app.openapi

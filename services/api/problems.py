@@ -72,6 +72,8 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
+        if isinstance(error.body, bytes):  # as from `curl -d` alone
+            return problem(422, "Send the body as JSON, with `Content-Type: application/json`.", "InputError")
         faults = [f"{'.'.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()[:5]]
         return problem(422, "; ".join(faults), "InputError")
 

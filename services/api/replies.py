@@ -1,12 +1,14 @@
-"""JSON, .npy and Arrow replies."""
+"""JSON requests; JSON, .npy and Arrow replies."""
 
+import codecs
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 from fastapi import HTTPException, Request, Response
+from fastapi.routing import APIRoute
 
 from ...store.shards import States
 from .problems import LimitError
@@ -18,6 +20,23 @@ VECTOR_TYPES: dict[int | str, dict[str, Any]] = {
     200: {"content": {kind: {"schema": {"type": "string", "format": "binary"}} for kind in (NPY, ARROW)}},
     406: {"description": f"`Accept` names none of {JSON}, {NPY} and {ARROW}."},
 }
+
+
+class _QuickRequest(Request):
+    async def json(self) -> Any:
+        return orjson.loads((await self.body()).removeprefix(codecs.BOM_UTF8))
+
+
+class QuickRoute(APIRoute):
+    """Reads bodies with orjson: the standard parser is several times slower on a vector."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def quickly(request: Request) -> Response:
+            return await handle(_QuickRequest(request.scope, request.receive))
+
+        return quickly
 
 
 def json_reply(value: Any, status: int = 200) -> Response:

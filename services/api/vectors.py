@@ -13,12 +13,12 @@ from ...store.reader import Store
 from ...store.shards import States
 from .models import photo
 from .registry import View
-from .replies import VECTOR_TYPES, chosen_type, json_reply, require_size, vector_reply
+from .replies import VECTOR_TYPES, QuickRoute, chosen_type, json_reply, require_size, vector_reply
 from .schemas import CollectionName, EncodeRequest, FeatureRequest, HeadName, Id, Layer, Pooling, SearchRequest, Vectors
 from .service import Service, StoreName, service_of
 from .settings import MAX_IDS
 
-router = APIRouter(tags=["vectors"])
+router = APIRouter(tags=["vectors"], route_class=QuickRoute)
 _FEATURES = "/v1/stores/{store}/{collection}/features"
 
 

@@ -1,9 +1,9 @@
-"""Analyses of stored states, their saved heads and reports, and search."""
+"""Analyses of stored states, and their saved heads and reports."""
 
-import re
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,11 +12,11 @@ import typer
 
 from ... import probes
 from ...store.errors import InputError
-from .output import Json, StoreUrl, plain, show, table
+from ...store.layers import parse_layers
+from .output import Bars, Json, StoreUrl, plain, show, table
 
 if TYPE_CHECKING:
     from ...probes.reports.report import Report
-    from ...probes.nearest.searcher import SearchResult
 
 app = typer.Typer()
 WRAPPED = 30
@@ -38,19 +38,19 @@ def _names(listed: str | None) -> list[str] | None:
     return None if listed is None else [name.strip() for name in listed.split(",") if name.strip()]
 
 
-def _numbers(listed: str | None) -> list[int] | None:
-    if listed is None or listed == "all":
-        return None
-    numbers: list[int] = []
-    for part in listed.split(","):
-        if not (match := re.fullmatch(r"(\d{1,9})|(\d{1,4})-(\d{1,4})", part.strip())):
-            raise InputError(f"{listed!r} is not a list of numbers such as 4,12,20-24.")
-        numbers += range(int(match[1] or match[2]), int(match[1] or match[3]) + 1)
-    return numbers
+def _layers(listed: str | None) -> list[int] | None:
+    return None if listed is None or listed == "all" else parse_layers(listed)
+
+
+def _sizes(listed: str | None) -> list[int] | None:
+    try:
+        return None if listed is None else [int(size) for size in listed.split(",")]
+    except ValueError:
+        raise InputError(f"--sizes: {listed!r} is not a list of numbers such as 250,500.") from None
 
 
 def _scope(layers: str | None, kinds: str | None, poolings: str | None) -> dict[str, Any]:
-    return {"layers": _numbers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
+    return {"layers": _layers(layers), "probes": _names(kinds), "poolings": _names(poolings)}
 
 
 def _fitting_columns(rows: list[dict[str, Any]], columns: list[str]) -> list[str]:
@@ -76,11 +76,9 @@ def describe_report(report: "Report") -> None:
 
 
 def _analyse(analysis: Callable[..., "Report"], as_json: bool, *arguments: Any, **options: Any) -> None:
-    def progress(done: int, total: int) -> None:
-        end = "\r" if sys.stderr.isatty() and done < total else "\n"
-        print(f"{analysis.__name__}: step {done} of {total}", end=end, file=sys.stderr, flush=True)
-
-    show(analysis(*arguments, **options, progress=progress), as_json, describe_report)
+    with Bars() as bars:
+        report = analysis(*arguments, **options, progress=partial(bars, analysis.__name__))
+    show(report, as_json, describe_report)
 
 
 @app.command()
@@ -131,7 +129,7 @@ def scaling(
     as_json: Json = False,
 ) -> None:
     """Follow R@1 and the gaps between layers as the training set grows."""
-    draws = {"sizes": _numbers(sizes), "seeds": seeds, "holdout": holdout, "seed": seed}
+    draws = {"sizes": _sizes(sizes), "seeds": seeds, "holdout": holdout, "seed": seed}
     _analyse(probes.scaling, as_json, store, **_scope(layers, kinds, poolings), **draws, reference=reference, out=out)
 
 
@@ -172,7 +170,7 @@ def crosslingual(
     as_json: Json = False,
 ) -> None:
     """Retrieve sentences' translations, by layer and language."""
-    scope = {"languages": _names(languages), "layers": _numbers(layers), "poolings": _names(poolings)}
+    scope = {"languages": _names(languages), "layers": _layers(layers), "poolings": _names(poolings)}
     _analyse(
         probes.crosslingual, as_json, store, **scope, pairs=pairs, query_language=query_language, seed=seed, out=out
     )
@@ -192,7 +190,7 @@ def capacity(
     as_json: Json = False,
 ) -> None:
     """Measure rank against pool size, and how many dimensions are in use."""
-    scope = {"sizes": _numbers(sizes), "queries": queries, "layers": _numbers(layers), "seed": seed}
+    scope = {"sizes": _sizes(sizes), "queries": queries, "layers": _layers(layers), "seed": seed}
     _analyse(probes.capacity, as_json, store, head=head, layer=layer, pooling=pooling, **scope, out=out)
 
 
@@ -204,38 +202,6 @@ def compare(
 ) -> None:
     """Show which findings hold on which backbone."""
     show(probes.compare(stores, out=out), as_json, describe_report)
-
-
-@app.command()
-def search(
-    store: StoreUrl,
-    text: Annotated[str | None, typer.Option(help="A new text.")] = None,
-    image: Annotated[str | None, typer.Option(metavar="FILE", help="A new photo.")] = None,
-    id: Annotated[str | None, typer.Option(help="A stored image's or text's id.")] = None,
-    k: Annotated[int, typer.Option("-k", help="How many results.")] = 10,
-    source: Annotated[str | None, typer.Option("--from", metavar="images|texts", help="Where --id is.")] = None,
-    gallery: Annotated[str | None, typer.Option("--in", metavar="images|texts", help="By default the other.")] = None,
-    head: HeadName = None,
-    layer: Layer = None,
-    pooling: Pooling = None,
-    out: Out = None,
-    as_json: Json = False,
-) -> None:
-    """Find the nearest images or texts, through the default head or a named one."""
-
-    def describe(found: "SearchResult") -> None:
-        print(f"The nearest of {found.searched:,} {found.gallery}, by {found.head}")
-        table(found.results)
-        if found.skipped:
-            print(f"Not searched: {found.skipped:,} rows that failed or are not yet extracted.")
-        if found.void:
-            print("This head is void: it did not beat the cosine probe.")
-
-    found = probes.search(
-        store, id=id, text=text, image=image, source=source, gallery=gallery,
-        head=head, layer=layer, pooling=pooling, k=k, out=out,
-    )  # fmt: skip
-    show(found, as_json, describe)
 
 
 @app.command()

@@ -1,16 +1,63 @@
-"""The serve and index commands."""
+"""The search, index and serve commands."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ... import probes
-from .output import Bars, Json, StoreUrl, show
+from .output import Bars, Json, StoreUrl, show, table
+from .retrieval import HeadName, Layer, Out, Pooling
 
 if TYPE_CHECKING:
     from ...probes.nearest.index import IndexInfo
+    from ...probes.nearest.searcher import SearchResult
 
 app = typer.Typer()
+
+
+def _describe_search(found: "SearchResult") -> None:
+    print(f"The nearest of {found.searched:,} {found.gallery}, by {found.head}")
+    table(found.results)
+    if not found.exact:
+        newer = f"; {found.unindexed:,} newer rows were searched exactly" if found.unindexed else ""
+        print(f"Through an index with a measured recall@10 of {found.recall:.3f}{newer}. --exact does without it.")
+    if found.skipped:
+        print(f"Not searched: {found.skipped:,} rows that failed or are not yet extracted.")
+    if found.void:
+        print("This head is void: it did not beat the cosine probe.")
+
+
+@app.command()
+def search(
+    store: StoreUrl,
+    text: Annotated[str | None, typer.Option(help="A new text.")] = None,
+    image: Annotated[str | None, typer.Option(metavar="FILE", help="A new photo.")] = None,
+    id: Annotated[str | None, typer.Option(help="A stored image's or text's id.")] = None,
+    vector: Annotated[str | None, typer.Option(metavar="FILE", help="Raw states, as .npy or numbers in text.")] = None,
+    k: Annotated[int, typer.Option("-k", help="How many results.")] = 10,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="images|texts", help="Where --id or --vector is from.")
+    ] = None,
+    gallery: Annotated[str | None, typer.Option("--in", metavar="images|texts", help="By default the other.")] = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=VALUE", help="Only such rows; also >= and <=. Repeatable.")
+    ] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Do not use the index.")] = False,
+    head: HeadName = None,
+    layer: Layer = None,
+    pooling: Pooling = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Find the nearest images or texts, through the default head or a named one."""
+    from ...probes.nearest.filters import parse_conditions
+
+    found = probes.search(
+        store, id=id, text=text, image=image, vector=vector, source=source, gallery=gallery, head=head, layer=layer,
+        pooling=pooling, k=k, where=parse_conditions(where or []), exact=exact, out=out,
+    )  # fmt: skip
+    show(found, as_json, _describe_search)
 
 
 @app.command()
@@ -44,10 +91,10 @@ def serve(
 def index(
     store: StoreUrl,
     collection: Annotated[str | None, typer.Option("--in", metavar="images|texts", help="By default images.")] = None,
-    head: Annotated[str | None, typer.Option(help="By default the store's best.")] = None,
-    layer: Annotated[int | None, typer.Option(help="Alone, it means the cosine head at this layer.")] = None,
-    pooling: Annotated[str | None, typer.Option(help="The texts': mean or last.")] = None,
-    out: Annotated[str | None, typer.Option(help="Where heads and indexes are, if not in the store.")] = None,
+    head: HeadName = None,
+    layer: Layer = None,
+    pooling: Pooling = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Build or rebuild the index that speeds up large searches."""
@@ -55,13 +102,12 @@ def index(
     def describe(built: "IndexInfo") -> None:
         print(f"Indexed {built.indexed:,} {built.collection} for {built.head} in {built.seconds:.1f} s")
         for source, recall in built.recall.items():
-            print(
-                f"Queries from {source}: recall@10 {recall:.4f}, visiting {built.probes[source]} of {built.lists} lists"
-            )
+            effort = f"visiting {built.probes[source]} of {built.lists} lists for {built.candidates[source]} candidates"
+            print(f"Queries from {source}: recall@10 {recall:.4f}, {effort}")
 
     with Bars() as bars:
         built = probes.build_index(
             store, collection=collection, head=head, layer=layer, pooling=pooling, out=out,
-            progress=lambda done, total: bars("index", done, total),
+            progress=partial(bars, "index"),
         )  # fmt: skip
     show(built, as_json, describe)

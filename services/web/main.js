@@ -4,6 +4,7 @@ import { $, element, json, reporting, request, setOptions, start } from "./clien
 import { choose, chosenLayer, useStore } from "./search.js";
 
 let service, store, profile, timer;
+let view = "depth";
 let active = new Set();
 
 function redraw() {
@@ -63,10 +64,21 @@ async function openStore() {
   $("findings-box").hidden = !profile;
   $("findings").replaceChildren(...(profile?.findings ?? []).map((finding) => element("li", {}, finding)));
   $("reports").replaceChildren(...(reports.length ? reports.slice(0, 8).map(reportItem) : ["No reports yet."]));
-  document.querySelector("main").hidden = false;
-  await Promise.all([useStore(store, heads, redraw), followJobs()]);
+  $("views").hidden = false;
+  await Promise.all([showView(view), useStore(store, heads, redraw), followJobs()]);
 }
 
+/** Each view but the first is a module whose `open` fills its section for the chosen store. */
+async function showView(name) {
+  view = name;
+  for (const button of $("views").children) {
+    button.ariaCurrent = button.dataset.view === view;
+    $(button.dataset.view).hidden = button.dataset.view !== view;
+  }
+  if (name !== "depth") await (await import(`./${name}.js`)).open($(name), store, service);
+}
+
+for (const button of $("views").children) button.onclick = reporting(() => showView(button.dataset.view));
 $("store").onchange = reporting(openStore);
 $("start-profile").onclick = reporting(async () => {
   const job = await json(`${store.base}/jobs`, { body: { analysis: "profile" } });

@@ -5,7 +5,7 @@ import { showSnippets } from "./snippets.js";
 const SHOWN = 12;
 const MAX_PHOTO_BYTES = 23 * 2 ** 20;
 const pictures = new Map();
-let store, heads, onChange, query, offset, latest;
+let store, heads, onChange, query, offset, latest, shownLayer;
 
 export const chosenLayer = () => ($("head").value === "fused" ? null : layers()[$("layer").valueAsNumber]);
 
@@ -76,7 +76,7 @@ async function find(side, search, signal) {
 async function refresh() {
   const [side, layer, pooling] = [$("gallery").value, chosenLayer(), $("pooling").value];
   const search = query && { ...query, in: side, head: $("head").value, k: SHOWN, ...(layer === null ? {} : { layer, pooling }) };
-  $("layer-number").value = layer ?? "(several)";
+  $("layer-number").value = (shownLayer = layer) ?? "(several)";
   [$("query").hidden, $("pager").hidden] = [!query, Boolean(query)];
   onChange();
   latest?.abort();
@@ -113,7 +113,7 @@ $("photo").onchange = () => askPhoto($("photo").files[0]);
 document.ondragover = (event) => (event.preventDefault(), $("search").classList.add("dropping"));
 document.ondragleave = () => $("search").classList.remove("dropping");
 document.ondrop = (event) => (event.preventDefault(), document.ondragleave(), askPhoto(event.dataTransfer.files[0]));
-$("head").onchange = $("pooling").onchange = () => choose({ layer: parseInt($("layer-number").value) || null });
+$("head").onchange = $("pooling").onchange = () => choose({ layer: shownLayer });
 $("gallery").onchange = () => ((offset = 0), refresh());
 $("previous").onclick = () => ((offset -= SHOWN), refresh());
 $("next").onclick = () => ((offset += SHOWN), refresh());

@@ -105,6 +105,9 @@ def test_search_by_id_or_vector_in_either_direction_with_filters(client, stores)
     filtered = search(**asked, where={"kind": "even", "size": {"min": 100}})
     assert ids(filtered) == [f"i{row}" for row in order if row >= 100 and row % 2 == 0][:20]
     assert search(id="i7").status_code == 409
+    assert "Content-Type" in client.post(f"{BASE}/search", data={"id": "t5"}).json()["detail"]
+    marked = '{"id": "t5", "k": 1}'.encode("utf-8-sig")
+    assert ids(client.post(f"{BASE}/search", content=marked, headers={"Content-Type": "application/json"})) == ["i5"]
     assert search(vector=[1, 2], **{"from": "texts"}, layer=2).status_code == 422
 
 
@@ -207,7 +210,10 @@ def test_appends_and_new_heads_appear_without_a_restart_and_an_outage_is_a_503(b
 
         os.kill(minio.process.pid, signal.SIGSTOP)
         try:
-            wait_until(lambda: client.get(f"{BASE}/images/features?id=i150&layer=1").status_code == 503, 20)
+            waiting = client.get(
+                f"{BASE}/images/features?id=i3&layer=1", timeout=20
+            )  # not cached: it meets the silence
+            assert waiting.status_code == client.get(f"{BASE}/images/features?id=i150&layer=1").status_code == 503
             assert (client.get("/readyz").status_code, client.get("/healthz").status_code) == (503, 200)
         finally:
             os.kill(minio.process.pid, signal.SIGCONT)
