@@ -136,6 +136,8 @@ class Prefixed:
                 break
             # The model takes its cache back under the name that it gave it.
             inputs = {name: value for name, value in output.items() if isinstance(value, Cache)}
+            if not inputs:
+                raise ModelError(f"A {self.backbone.architecture.name} model gives no cache to sample with.")
             if not step or len(going) < len(tokens):
                 kept = torch.from_numpy(going if step else owners[going]).to(self.device)
                 next(iter(inputs.values())).reorder_cache(kept)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ...extractor.prefixed import Prefixed
 from ...store.errors import InputError
 from ...store.shards import States
+from .. import checkpoints
 from ..arguments import Progress, StoreLike, Url, artefacts_of, as_store, choose, within
 from ..reports.report import Origin, Report, Row
 from ..reports.shelf import save_report
@@ -84,6 +85,9 @@ def evaluate(
     corpus = Corpus(store, soft.info.layer, soft.info.pooling) if soft else Corpus(store, layer, pooling)
     trial = _draw(corpus, choose("collection", [on], SIDES)[0], soft, queries, pool, within("seed", seed, 0))
 
+    artefacts = artefacts_of(store, out)
+    artefacts.save(checkpoints.KIND, "writable", b"")  # a read-only place is refused before the work, not after it
+
     def run(loaded: "Backbone") -> tuple[list[Row], list[str]]:
         _retrieve(trial, Prefixed(loaded), k)
         if soft is None:
@@ -99,7 +103,7 @@ def evaluate(
     with closing(Local(backbone, set())) as local:
         entropies, said = local.with_model(store, run)
     settings = {"prefix": soft and soft.info.name, "on": on, "k": k, "max_tokens": max_tokens, "seed": seed}
-    return save_report(_report(trial, settings, entropies, said), artefacts_of(store, out))
+    return save_report(_report(trial, settings, entropies, said), artefacts)
 
 
 def _draw(corpus: Corpus, on: str, prefix: Prefix | None, queries: int, size: int, seed: int) -> _Trial:

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 import torch
@@ -37,9 +38,10 @@ class Schedule:
     def steps(self) -> int:
         return self.epochs * math.ceil(self.rows / self.batch)
 
-    def batches(self) -> list[Rows]:
-        orders = (np.random.default_rng([self.seed, epoch]).permutation(self.rows) for epoch in range(self.epochs))
-        return [order[start : start + self.batch] for order in orders for start in range(0, self.rows, self.batch)]
+    def batches(self) -> Iterator[Rows]:
+        for epoch in range(self.epochs):
+            order = np.random.default_rng([self.seed, epoch]).permutation(self.rows)
+            yield from (order[start : start + self.batch] for start in range(0, self.rows, self.batch))
 
     def rate(self, step: int) -> float:
         """A run of under 200 steps warms up for half of them."""
@@ -70,10 +72,10 @@ class Fit:
 
     def run(self, loss_of: Callable[[Rows], torch.Tensor], progress: Progress) -> None:
         """Saves after the first step, so that a read-only place is found at once; then each minute, and on a stop."""
-        batches, saved = self._schedule.batches(), -math.inf
-        for step in range(self.resumed_at, len(batches)):
+        saved = -math.inf
+        for step, places in islice(enumerate(self._schedule.batches()), self.resumed_at, None):
             with torch.enable_grad():
-                loss = loss_of(batches[step])
+                loss = loss_of(places)
                 loss.backward()
             if not torch.nn.utils.clip_grad_norm_(self._tensors.values(), CLIP).isfinite():
                 raise ModelError(f"Step {step + 1} gave a gradient of NaN or infinity. Try a lower --lr.")
@@ -82,7 +84,7 @@ class Fit:
             self._optimiser.zero_grad()
             self._done.losses.append(loss.item())
             try:
-                progress(step + 1, len(batches))
+                progress(step + 1, self._schedule.steps)
             except BaseException:
                 self._save()
                 raise

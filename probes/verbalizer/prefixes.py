@@ -26,7 +26,6 @@ KIND = "prefixes"
 SUFFIX = ".safetensors"
 SEPARATOR = "\n→ "
 MAX_FILE_BYTES = 2**31
-_HEADER_BYTES = 2**20
 _SAME_MODEL = ("weights", "config", "tokenizer")
 
 
@@ -61,7 +60,7 @@ class Prefix:
     """Of the texts that it was trained on."""
 
     def save(self, artefacts: Artefacts) -> str:
-        arrays = {"projection": self.projection, "embeddings": self.embeddings, "seen": self.seen}
+        arrays: dict[str, Any] = {"projection": self.projection, "embeddings": self.embeddings, "seen": self.seen}
         return artefacts.save(KIND, self.info.name + SUFFIX, pack(arrays, self.info))
 
 
@@ -119,7 +118,7 @@ def load_prefix(
     if isinstance(reference, Prefix):
         return _checked(reference, store, layer, pooling)
     name = None if reference is None else os.fspath(reference)
-    if name is not None and name.endswith((SUFFIX, ".pt", ".pth", ".bin")):
+    if name is not None and name.lower().endswith((SUFFIX, ".pt", ".pth", ".bin")):
         return _checked(_from_file(Path(name), store, layer), store, layer, pooling)
     if name is not None and ":" in name:
         out, _, name = name.rpartition(":")
@@ -136,12 +135,12 @@ def import_prefix(store: StoreLike, prefix: Url, *, layer: int | None = None, ou
 
 def _listed(artefacts: Artefacts) -> list[PrefixInfo]:
     files = [file for file in artefacts.names(KIND) if file.endswith(SUFFIX)]
-    starts = {file: artefacts.objects.get(artefacts.key(KIND, file), 0, _HEADER_BYTES) for file in files}
-    infos = [
-        replace(record_of(data, PrefixInfo, artefacts.url(KIND, file)), name=file.removesuffix(SUFFIX))
-        for file, data in starts.items()
-        if data is not None
-    ]
+    infos = []
+    for file in files:
+        key = artefacts.key(KIND, file)
+        size = min(int.from_bytes(artefacts.objects.get(key, 0, 8) or b"", "little"), MAX_FILE_BYTES)
+        info = record_of(artefacts.objects.get(key, 0, 8 + size) or b"", PrefixInfo, artefacts.url(KIND, file))
+        infos.append(replace(info, name=file.removesuffix(SUFFIX)))
     return sorted(infos, key=lambda info: info.created, reverse=True)
 
 
@@ -174,7 +173,7 @@ def _from_file(path: Path, store: Store, layer: int | None) -> Prefix:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    return _ours(data, str(path)) if path.suffix == SUFFIX else _published(data, str(path), store, layer)
+    return _ours(data, str(path)) if path.suffix.lower() == SUFFIX else _published(data, str(path), store, layer)
 
 
 def _ours(data: bytes, what: str) -> Prefix:

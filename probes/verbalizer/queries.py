@@ -67,7 +67,11 @@ class Target:
     stored: bool
 
 
-@cached(LRUCache(8), key=lambda corpus, _: (corpus.store.version, corpus.layer, corpus.pooling), lock=threading.Lock())
+def _sample_key(corpus: Corpus, _: States) -> tuple[object, ...]:
+    return corpus.store.url, corpus.store.version, corpus.layer, corpus.pooling
+
+
+@cached(LRUCache(8), _sample_key, threading.Lock())
 def _sample(corpus: Corpus, mean: States) -> Pool:
     return Pool(corpus, corpus.rows, POOL_ROWS, 0, mean)
 
@@ -104,7 +108,8 @@ class Space:
         found = self._searcher.search(
             self.corpus.store, self._head, Query("texts", "texts", MAX_K, exact=True), target.vector
         )
-        taken, rows = set(hashes(["", target.gold if target.stored and target.gold else ""]).tolist()), []
+        taken = set(hashes(["", target.gold if target.stored and target.gold else ""]).tolist())
+        rows: list[Row] = []
         for row, key in zip(found.results, hashes(row["text"] for row in found.results).tolist()):
             if key not in taken and len(rows) < count:
                 taken.add(key)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...extractor.prefixed import GREEDY, Prefixed
+from ...store.errors import InputError
 from ...store.shards import States
 from ..reports.report import Row
 from ..retrieval.statistics import Estimate, estimate
@@ -17,7 +18,7 @@ from .prefixes import Prefix
 if TYPE_CHECKING:
     from ...extractor import Backbone
 
-_SCORED_ROWS = 16
+_SCORED_ROWS, _SCORED_TOKENS = 16, 1024
 
 
 class Speaker:
@@ -26,6 +27,11 @@ class Speaker:
     def __init__(self, backbone: "Backbone", prefix: Prefix, max_tokens: int) -> None:
         self.model, self.info, self.max_tokens = Prefixed(backbone), prefix.info, max_tokens
         self.projection, self.embeddings = self._tensor(prefix.projection), self._tensor(prefix.embeddings)
+        longest = 1 + len(self.embeddings) + len(self._contexts([""])[0]) + max_tokens * (1 + self.info.drafts)
+        if longest > (room := backbone.architecture.positions or longest):
+            raise InputError(
+                f"With max_tokens {max_tokens} an input can have {longest} positions; the model has {room}."
+            )
 
     def loss(self, vectors: States, drafts: Sequence[str], texts: Sequence[str]) -> Tensor:
         """What training lowers: the mean over the texts' tokens and, for a text that was not cut, its end."""
@@ -80,7 +86,8 @@ class Speaker:
         """Without vectors, the model sees BOS alone."""
         losses = np.empty(len(targets))
         order = np.argsort([len(target) for target in targets])
-        for rows in np.array_split(order, -(-len(order) // _SCORED_ROWS)):
+        most = min(_SCORED_ROWS, _SCORED_TOKENS // len(targets[order[-1]]))
+        for rows in np.array_split(order, -(-len(order) // most)):
             if vectors is None:
                 soft, contexts = self.model.start.expand(len(rows), 1, -1), [list[int]() for _ in rows]
             else:

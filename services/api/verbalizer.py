@@ -30,6 +30,7 @@ T = TypeVar("T")
 router = APIRouter(tags=["verbalizer"], prefix="/v1/stores/{store}")
 MAX_GENERATED_TOKENS = 2**19
 """Queries x samples x tokens in one evaluation."""
+MAX_BATCH_TOKENS = 2048
 PrefixName = Annotated[
     str,
     Field(
@@ -141,6 +142,8 @@ async def prefixes(request: Request, store: StoreName) -> Response:
 @router.post("/verbalizer/train", response_model=Report, responses={202: {"model": Training, "description": "Paused."}})
 async def train(request: Request, store: StoreName, asked: TrainRequest) -> Response:
     """Train a prefix for `seconds`. On 202, send the same request again to go on. Needs `--load-model`."""
+    if asked.batch * asked.max_tokens > MAX_BATCH_TOKENS:
+        raise LimitError(f"batch x max_tokens is at most {MAX_BATCH_TOKENS:,} here. Use the command for more.")
 
     def work(found: Store, backbone: "Backbone") -> Report:
         deadline = time.monotonic() + asked.seconds

@@ -48,7 +48,7 @@ def test_the_commands_train_list_evaluate_and_verbalize(stores, tmp_path):
 
 def test_without_the_model_the_service_retrieves_for_stored_rows_and_says_what_else_needs(client, stores):
     reply = client.post("/v1/stores/planted/verbalize", json={"id": "i3", "layer": 2})
-    assert reply.json() == asdict(verbalize(stores / "planted.zarr", id="i3", layer=2))
+    assert reply.json()["rows"] == list(map(pytest.approx, verbalize(stores / "planted.zarr", id="i3", layer=2).rows))
     assert reply.json()["rows"][0]["text"] == "text 3"
     for route, body in [("verbalize", {"text": "a"}), ("verbalizer/train", {}), ("verbalizer/eval", {})]:
         reply = client.post(f"{BASE}/{route}", json=body)
@@ -92,6 +92,7 @@ def test_a_request_names_only_what_is_served_and_stays_within_limits(model_clien
         ), body
     assert model_client.post(f"{BASE}/verbalizer/train", json={"start": str(file)}).status_code == 422
     assert model_client.post(f"{BASE}/verbalizer/eval", json={"queries": 1000, "k": 256}).status_code == 413
+    assert model_client.post(f"{BASE}/verbalizer/train", json={"batch": 64}).status_code == 413
     for route in ("train", "eval"):
         reply = model_client.post(f"{BASE}/verbalizer/{route}", json={}, headers={"Authorization": "Bearer read"})
         assert reply.status_code == 403

@@ -78,7 +78,7 @@ def test_a_prefix_starts_as_the_identity_and_the_scaled_embedding_of_bos(photos,
 def test_the_rate_warms_up_for_100_steps_and_then_follows_a_cosine():
     schedule = Schedule(rows=2200, epochs=2, batch=4, lr=3e-4, seed=0)
     assert [schedule.rate(step) for step in (0, 99, 600, 1100)] == pytest.approx([3e-6, 3e-4, 1.5e-4, 0])
-    assert np.bincount(np.concatenate(schedule.batches())).tolist() == [2] * 2200
+    assert np.bincount(np.concatenate(list(schedule.batches()))).tolist() == [2] * 2200
 
 
 def test_drafts_start_from_the_plain_prefix_and_are_never_of_the_texts_own_photo(photos, trained, tmp_path):
