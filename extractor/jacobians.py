@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
 
 from .backbone import Backbone
 from .engine import _keep_freed_memory
 from .gradients import ATTENTION, GradientLinear
 from .linears import _stand_in
+from .transcripts import cache_of
 
 _PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
 
@@ -55,8 +55,7 @@ class Jacobians:
         backbone = self.backbone
         ids = torch.tensor([tokens[:-1]], device=backbone.device)
         with torch.no_grad():
-            opening = backbone.decoder(input_ids=ids[:, :skip], use_cache=True) if skip else {}
-        cache = {name: value for name, value in opening.items() if isinstance(value, Cache)}
+            cache = cache_of(backbone.decoder(input_ids=ids[:, :skip], use_cache=True)) if skip else {}
         shifts = [torch.zeros(backbone.recipe.width, device=backbone.device, requires_grad=True) for _ in self.layers]
         last: list[Tensor] = []
         with ExitStack() as hooks, torch.enable_grad():

@@ -26,9 +26,9 @@ def choose_prompts(texts: Sequence[str], recipe: Recipe, *, count: int, skip: in
     frontend = Frontend(folder, checkpoint.read_architecture(str(folder)), recipe)
     order = list(_joined(texts, _CHARACTERS_PER_TOKEN * (recipe.max_tokens or 0)) if join else texts)
     random.Random(seed).shuffle(order)
-    tokens, too_short = {}, 0
+    tokens, too_short = dict[str, Sequence[int]](), 0
     for text in order:
-        if len(ids := frontend.texts([text])[0].tokens) < skip + 2:
+        if len(ids := frontend.texts([text])[0].ids) < skip + 2:
             too_short += 1
             continue
         tokens[fingerprint(ids)] = ids

@@ -135,7 +135,9 @@ def _decoded(data: bytes, name: str) -> Lens:
             f"{name} is not a lens: expected a file from `layertap lens fit`, or a torch file of plain tensors "
             f"with J and n_prompts ({type(error).__name__})."
         ) from error
-    shapes = {tuple(m.shape) if isinstance(m, torch.Tensor) and m.is_floating_point() else () for m in matrices.values()}
+    shapes = {
+        tuple(m.shape) if isinstance(m, torch.Tensor) and m.is_floating_point() else () for m in matrices.values()
+    }
     if len(shapes) != 1 or len(shape := shapes.pop()) != 2 or shape[0] != shape[1] or min(matrices) < 0:
         raise InputError(f"{name} is not a lens: it must hold square matrices of one width, by layer.")
     if broken := [layer for layer, matrix in matrices.items() if not matrix.isfinite().all()]:

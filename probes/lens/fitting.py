@@ -20,8 +20,8 @@ from ..workers import Steps
 from .corpus import choose_prompts
 from .files import Lens, LensFile, Source
 from .fitters import Fitter, Results, in_process, on_ray
+from .limits import USABLE_PROMPTS
 
-USABLE_PROMPTS = 100
 MAX_TOKENS = 1024
 _SAVING_SHARE = 0.05
 

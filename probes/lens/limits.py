@@ -1,0 +1,18 @@
+"""The lens's defaults and stated limits."""
+
+TOP = 8
+HELD_RANK = 8
+SCAN_CELLS = 40
+NEW_TOKENS = 30
+TOKENS = 1000
+USABLE_PROMPTS = 100
+
+MAX_TOP = 100
+MAX_WORDS = 64
+MAX_WORD_CHARACTERS = 200
+MAX_POOL = 16
+MAX_TURNS = 64
+MAX_NEW_TOKENS = 512
+MAX_ROWS = 1_000_000
+MAX_LOGITS = 2**26
+"""Held at one time: 256 MiB."""
