@@ -23,7 +23,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
     query, key, value = (part[0].unflatten(1, (-1, length)).transpose(0, 1) for part in (query, key, value))
     bias = mask.view(-1, 1, length, length) if len(mask) else None
     if query.is_cuda and key.shape[1] < heads:
-        # The masked CUDA kernels lack grouped heads, but take strides of zero: each group becomes a batch entry.
+        # CUDA's memory-efficient kernel, the one that takes both a mask and heads of 512, lacks grouped heads.
         key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
     output = scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=key.shape[1] < heads)
     return output.transpose(1, 2).flatten(0, 1).contiguous()[None]

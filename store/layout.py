@@ -82,6 +82,7 @@ def documents(manifest: Manifest) -> dict[str, bytes]:
         nodes |= {f"{name}/{array}": document for array, document in arrays.items()}
     attributes = {
         "format_version": manifest.format_version,
+        "commit": manifest.commit,
         "recipe": asdict(manifest.recipe),
         "libraries": manifest.libraries,
     }

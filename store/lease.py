@@ -25,6 +25,11 @@ def _holder(objects: Objects) -> dict[str, Any]:
         return {"token": "unreadable"}
 
 
+def is_held(objects: Objects) -> bool:
+    """Whether a writer has taken the lease and not released it. It may be dead."""
+    return bool(_holder(objects).get("token"))
+
+
 @dataclass(frozen=True)
 class Fence:
     """The right to write, as the lease's holder and its workers carry it."""
@@ -87,7 +92,7 @@ class Lease:
         objects = self._objects
         if isinstance(objects, Folder):
             self._lock = objects.lock("lease", wait=False)
-        tag, inherited = objects.tag(KEY), bool(_holder(objects).get("token"))
+        tag, inherited = objects.tag(KEY), is_held(objects)
         if inherited and self._lock is None:
             self._outwait(tag)
         objects.put(KEY, self._record(), expect=tag)

@@ -10,6 +10,7 @@ from functools import partial
 
 from . import columns, layout, manifest, thumbnails
 from .errors import DamagedError, StorageError
+from .lease import is_held
 from .objects import PRIVATE, Objects
 from .reader import Store, open_store
 
@@ -23,19 +24,22 @@ class Verification:
     checked: int
     rows: list[dict[str, str]]
     """`object` and `problem` ("missing" or "damaged") of each fault."""
+    behind: bool
+    """A job is running or was cut off, and stock readers still see an earlier commit. Nothing is lost."""
 
 
 def verify(url: str | os.PathLike[str]) -> Verification:
     """Read and check every object that reads depend on, and leave the list of faults for the next extraction."""
     store = open_store(url)
-    checks = list(_checks(store))
+    behind = _behind(store)
+    checks = [*_checks(store), *([] if behind else _derived_checks(store))]
     with ThreadPoolExecutor(8) as pool:
         faults = [fault for fault in pool.map(_attempt, checks) if fault]
     keys = [fault["object"] for fault in faults]
     if keys != reported_damage(store.objects):
         with suppress(StorageError):  # a read-only store can be checked, though not repaired from here
             store.objects.put(_REPORT, json.dumps(keys).encode())
-    return Verification(store.url, not faults, len(checks), faults)
+    return Verification(store.url, not faults, len(checks), faults, behind)
 
 
 def reported_damage(objects: Objects) -> list[str]:
@@ -50,7 +54,16 @@ def _attempt(check: Callable[[], object]) -> dict[str, str] | None:
     return None
 
 
-def _checks(store: Store) -> Iterator[Callable[[], object]]:
+def _behind(store: Store) -> bool:
+    """The root is written last of all that follows a commit, and says which one it follows."""
+    if (root := store.objects.get(layout.ROOT)) is None:
+        return is_held(store.objects)
+    with suppress(ValueError, KeyError, TypeError):
+        return json.loads(root)["attributes"]["commit"] < store.manifest.commit
+    return False
+
+
+def _derived_checks(store: Store) -> Iterator[Callable[[], object]]:
     objects, layers = store.objects, store.recipe.depth + 1
     yield partial(_check_manifest, objects)
     for key, expected in layout.documents(store.manifest).items():
@@ -58,11 +71,16 @@ def _checks(store: Store) -> Iterator[Callable[[], object]]:
     for name, collection in store.collections.items():
         for column in ("layer", "rows_done"):
             yield partial(columns.read_chunk, objects, layout.chunk_key(name, column, 0), "int64", layers)
-        specs = store.manifest.groups[name].columns
-        for column in collection.columns:
-            kind = specs[column].kind if column in specs else "string"
+        for chunk in columns.chunks(len(collection)):
+            yield partial(columns.read_chunk, objects, layout.chunk_key(name, "status", chunk), "string")
+
+
+def _checks(store: Store) -> Iterator[Callable[[], object]]:
+    objects = store.objects
+    for name, collection in store.collections.items():
+        for column, spec in store.manifest.groups[name].columns.items():
             for chunk in columns.chunks(len(collection)):
-                yield partial(columns.read_chunk, objects, layout.chunk_key(name, column, chunk), kind)
+                yield partial(columns.read_chunk, objects, layout.chunk_key(name, column, chunk), spec.kind)
         for block in collection.blocks():
             for layer in [layer for layer, shard in block.shards.items() if shard]:
                 for pooling in collection.poolings:

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from ...store.errors import LayertapError
-from . import demo, extraction, retrieval, serving, stores
+from . import classifiers, demo, extraction, lens, retrieval, serving, stores, verbalizer
 from .output import fail
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (demo, extraction, stores, retrieval, serving):
+for commands in (demo, extraction, stores, retrieval, classifiers, lens, verbalizer, serving):
     app.add_typer(commands.app)
 
 

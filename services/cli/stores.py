@@ -55,6 +55,8 @@ def verify(store: StoreUrl, as_json: Json = False) -> None:
         print(
             f"{result.checked} objects checked: " + ("all whole." if result.ok else f"{len(result.rows)} bad. {remedy}")
         )
+        if result.behind:
+            print("A job is running or was cut off: stock Zarr readers lag by a commit until it has run again.")
 
     result = stores.verify(store)
     show(result, as_json, describe)
