@@ -1,3 +1,9 @@
+from .classifiers.intervention import intervene as intervene
+from .classifiers.predict import predict as predict
+from .classifiers.saved import Probe as Probe
+from .classifiers.saved import list_probes as list_probes
+from .classifiers.saved import load_probe as load_probe
+from .classifiers.sweep import probe as probe
 from .nearest.index import build_index as build_index
 from .reports.report import Report as Report
 from .reports.shelf import list_reports as list_reports

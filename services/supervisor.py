@@ -1,4 +1,7 @@
-"""Claim queued jobs, and run each in a probe worker: a process of its own, so that queries stay quick."""
+"""Claim queued jobs, and run each in a probe worker: a process of its own, so that queries stay quick.
+
+An intervention needs the model, so only a replica that has one claims it, and runs it on a thread beside that model.
+"""
 
 import secrets
 import socket
@@ -8,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cachetools import TTLCache
 
@@ -15,10 +19,13 @@ from ..probes.retrieval.heads import HeadInfo
 from ..store.errors import LayertapError
 from ..store.reader import Store
 from .jobs import Job, Jobs, died
+from .probe_worker import execute
 
 POLL_SECONDS = 3.0
 INDEX_PAUSE_SECONDS = 300
 _INDEX_JOBS = 4
+_NEED_MODEL = ("intervene",)
+_LAST_PASS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -29,9 +36,19 @@ class _Running:
     process: subprocess.Popen[bytes]
 
 
+@dataclass(frozen=True)
+class _BesideModel:
+    jobs: Jobs
+    id: str
+    worker: str
+    thread: threading.Thread
+
+
 class Supervisor:
-    def __init__(self, stores: Callable[[], list[Store]], workers: int) -> None:
-        self._stores, self._workers = stores, workers
+    def __init__(self, stores: Callable[[], list[Store]], workers: int, lend: Callable[[Store], Any] | None) -> None:
+        """`lend` gives a store's model, if this replica may load it."""
+        self._stores, self._workers, self._lend = stores, workers, lend
+        self._beside_model: _BesideModel | None = None
         self._jobs: dict[str, Jobs] = {}
         self._running: list[_Running] = []
         self._indexing: TTLCache[tuple[str, str, str], bool] = TTLCache(1024, INDEX_PAUSE_SECONDS)
@@ -66,6 +83,10 @@ class Supervisor:
             running.process.wait()
             with suppress(LayertapError):
                 running.jobs.change_own(running.id, running.worker, state="queued", worker=None)
+        if own := self._beside_model:
+            with suppress(LayertapError):
+                own.jobs.change_own(own.id, own.worker, state="queued", worker=None)
+            own.thread.join(_LAST_PASS_SECONDS)
 
     def _loop(self) -> None:
         while True:
@@ -80,9 +101,14 @@ class Supervisor:
                 self._running.remove(running)
             for store in self._stores():
                 with suppress(LayertapError):
-                    for job in reversed(self.jobs(store).recent() if len(self._running) < self._workers else []):
-                        if job.state == "queued" and len(self._running) < self._workers:
+                    for job in reversed(self.jobs(store).recent() if any(map(self._has_room, (False, True))) else []):
+                        if job.state == "queued" and self._has_room(job.analysis in _NEED_MODEL):
                             self._claim(store, job)
+
+    def _has_room(self, needs_model: bool) -> bool:
+        if not needs_model:
+            return len(self._running) < self._workers
+        return self._lend is not None and not (self._beside_model and self._beside_model.thread.is_alive())
 
     def _claim(self, store: Store, job: Job) -> None:
         jobs, worker = self.jobs(store), f"{socket.gethostname()}-{secrets.token_hex(4)}"
@@ -90,12 +116,19 @@ class Supervisor:
         def take(found: Job) -> Job:
             return replace(found, state="running", worker=worker) if found.state == "queued" else found
 
-        if jobs.change(job.id, take).worker == worker:
-            command = [sys.executable, "-P", "-m", f"{__package__}.probe_worker", store.url, job.id, worker]
-            # Its own session keeps the terminal's Ctrl-C from it, which would look like a death.
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-            self._running.append(_Running(jobs, job.id, worker, process))
-            threading.Thread(target=self._wake_after, args=[process], daemon=True).start()
+        if jobs.change(job.id, take).worker != worker:
+            return
+        if job.analysis in _NEED_MODEL:
+            arguments = [store.refresh(), job.id, worker, self.wake, self._lend]
+            thread = threading.Thread(target=execute, args=arguments, daemon=True)
+            self._beside_model = _BesideModel(jobs, job.id, worker, thread)
+            thread.start()
+            return
+        command = [sys.executable, "-P", "-m", f"{__package__}.probe_worker", store.url, job.id, worker]
+        # Its own session keeps the terminal's Ctrl-C from it, which would look like a death.
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        self._running.append(_Running(jobs, job.id, worker, process))
+        threading.Thread(target=self._wake_after, args=[process], daemon=True).start()
 
     def _wake_after(self, process: subprocess.Popen[bytes]) -> None:
         process.wait()

@@ -24,7 +24,7 @@ def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:.3f}" if abs(value) <= 1 else f"{value:,.1f}"
+        return f"{value:.1e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}" if abs(value) < 10 else f"{value:,.1f}"
     return ", ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
 
 

@@ -14,7 +14,8 @@ from .report import Chart, Row
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#222222"]
 _DASHES = ["-", "--", "-."]
-_REFERENCES = [":", (0, (6, 2, 1, 2)), (0, (2, 4))]
+_REFERENCES = [":", (0, (6, 2, 1, 2)), (0, (2, 4)), (0, (8, 3)), (0, (4, 2, 1, 2, 1, 2)), (0, (1, 5))]
+_REFERENCE_COLOURS = ["#666", "#666", "#666", "#a0522d", "#6a3d9a", "#009e73"]
 _PANELS_ACROSS = 4
 _NAMES = {
     "r1": "R@1",
@@ -27,6 +28,13 @@ _NAMES = {
     "shuffled_r1": "shuffled pairs",
     "cosine_r1": "cosine's best",
     "blind": "image-blind",
+    "layer0": "layer 0",
+    "kl": "KL",
+    "random_kl": "random, mean",
+    "random_kl_max": "random, largest",
+    "random_logit_shift": "random, mean",
+    "random_logit_shift_max": "random, largest",
+    "margin_p10": "tenth percentile",
 }
 _SETTINGS = threading.Lock()
 """Matplotlib's settings are global."""
@@ -91,7 +99,7 @@ def _draw_panel(axes: Axes, chart: Chart, rows: list[Row], labels: list[str]) ->
         low, high = ([row.get(f"{chart.y}_{end}") for row in points] for end in ("low", "high"))
         if None not in low:
             axes.fill_between(x, low, high, color=style["color"], alpha=0.13, linewidth=0)  # type: ignore[arg-type]
-    for level, dashes in zip(chart.levels, _REFERENCES):
+    for level, dashes, ink in zip(chart.levels, _REFERENCES, _REFERENCE_COLOURS):
         values = defaultdict(list)
         for row in rows:
             if row.get(chart.x) is not None and row.get(level) is not None:
@@ -99,7 +107,7 @@ def _draw_panel(axes: Axes, chart: Chart, rows: list[Row], labels: list[str]) ->
         x = sorted(values)
         if x:
             axes.plot(
-                x, [sum(values[at]) / len(values[at]) for at in x], color="#666", linestyle=dashes, label=_name(level)
+                x, [sum(values[at]) / len(values[at]) for at in x], color=ink, linestyle=dashes, label=_name(level)
             )
     _scale(axes, chart, all(isinstance(row.get(chart.x), int | None) for row in rows))
 

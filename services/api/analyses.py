@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .schemas import HeadName, Layer, Layers, Name, Pooling, Side, Strict, examples
+from .schemas import Cell, CollectionName, HeadName, Id, Layer, Layers, Name, Pooling, Side, Strict, Text, examples
 
 Count = Annotated[int, Field(ge=1, le=10**8)]
 Sizes = Annotated[list[Count], Field(min_length=1, max_length=64)]
@@ -83,4 +83,44 @@ class BuildIndex(_OneHead):
     collection: Side | None = None
 
 
-JobRequest = Profile | Scaling | SugarCrepe | Crosslingual | Capacity | Evaluate | Compare | BuildIndex
+class Probe(_Seeded):
+    model_config = examples({"analysis": "probe", "label": "background", "on": "images"})
+    analysis: Literal["probe"]
+    label: Name
+    labels: dict[Id, Cell | None] | str | None = Field(
+        None, description="Each id's label, or the text of a CSV, TSV or JSON Lines file. Never a URL or a path."
+    )
+    id_column: Name | None = None
+    on: CollectionName | None = None
+    pooling: Pooling | None = None
+    task: Literal["classes", "numbers"] | None = None
+    layers: Layers | None = None
+    probes: Annotated[list[Literal["linear", "mlp"]], Field(min_length=1, max_length=2)] | None = None
+    group: Name | None = None
+    split: Name | None = None
+    holdout: float | None = Field(None, ge=0.05, le=0.9)
+    limit: Count | None = None
+    confound: Name | None = None
+    control: Name | None = Field(None, description="The name of a served store from random weights.")
+
+
+class Intervene(_Seeded):
+    model_config = examples({"analysis": "intervene", "label": "number", "tokens": ["is", "are"]})
+    analysis: Literal["intervene"]
+    label: Name | None = None
+    layers: Layers | Literal["all"] | None = None
+    on: Literal["texts", "words"] | None = Field(None, description="The service does not read images' files.")
+    probe: Name | None = None
+    method: Literal["leace", "project", "push"] | None = None
+    toward: Text | None = None
+    strength: float | None = Field(None, ge=-100, le=100)
+    tokens: Annotated[list[Name], Field(min_length=2, max_length=2)] | None = None
+    prompt: Text | None = None
+    at: Literal["word", "end"] | None = None
+    limit: int | None = Field(None, ge=10, le=100_000)
+    draws: int | None = Field(None, ge=1, le=999)
+
+
+JobRequest = (
+    Probe | Intervene | Profile | Scaling | SugarCrepe | Crosslingual | Capacity | Evaluate | Compare | BuildIndex
+)

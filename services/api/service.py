@@ -1,6 +1,7 @@
 """What the routes share. It is all caches: every fact is in the stores."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, TypeVar
 
 from fastapi import Path, Request
@@ -9,6 +10,7 @@ from ...probes.nearest.searcher import Searcher
 from ...store.errors import NotFoundError, NotReadyError
 from ...store.reader import Store
 from ..supervisor import Supervisor
+from .backbones import Backbones
 from .metrics import Metrics
 from .models import Models
 from .registry import Registry, View
@@ -23,7 +25,9 @@ class Service:
     def __init__(self, url: str, settings: Settings) -> None:
         self.settings, self.metrics, self.registry = settings, Metrics(), Registry(url)
         self.rows = RowCache(int(settings.lookup_cache_gb * 1e9), self.metrics)
-        self.supervisor = Supervisor(self.registry.opened, settings.job_workers)
+        self.backbones = Backbones(settings)
+        lend = partial(self.backbones.run, work=lambda backbone: backbone)  # a job locks it one pass at a time
+        self.supervisor = Supervisor(self.registry.opened, settings.job_workers, lend if settings.load_model else None)
         self.searcher = Searcher(int(settings.search_cache_gb * 1e9), wants_index=self.supervisor.want_index)
         self.models = Models(settings, self.metrics)
 

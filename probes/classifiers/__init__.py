@@ -1,0 +1,1 @@
+"""Probing classifiers with their controls, and interventions along their directions."""
