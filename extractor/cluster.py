@@ -83,8 +83,12 @@ def _attached() -> Iterator[None]:
         return
     try:
         ray.init(logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise PlanError(f"Cannot reach the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {error}") from error
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        address = os.environ["RAY_ADDRESS"]
+        hint = " Only its own nodes can attach to HOST:PORT; from elsewhere, probes can use ray://HOST:10001."
+        raise PlanError(
+            f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {error}{'' if '://' in address else hint}"
+        ) from error
     try:
         yield
     finally:
