@@ -49,7 +49,7 @@ service:
     search-cache-gb: 6
     job-workers: 1
 
-# A second service that also loads the model, for new texts and photos, the lens and the verbalizer.
+# A second service that also loads the model, for new texts and photos, the lens, the verbalizer and interventions.
 model:
   enabled: false
   replicas: 1
@@ -109,4 +109,4 @@ probes:
 ray:
   version: 2.61.0 # the image's
   networkPolicy: true
-  operatorNamespace: kuberay # KubeRay's operator must reach the extraction's head
+  operatorNamespace: ray-system # KubeRay's operator must reach the extraction's head

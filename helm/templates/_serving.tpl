@@ -43,7 +43,7 @@ lifecycle:
 {{- $pod := dict "root" .root "component" .component "name" "layertap" "size" .values "cuda" .values.gpus "storage" true "models" (eq .component "model") }}
 {{- $_ := set $pod "env" (include "layertap.servingEnv" .root | fromYamlArray) }}
 {{- $_ := set $pod "container" (include "layertap.servingContainer" . | fromYaml) }}
-{{- $_ := set $pod "pod" (dict "terminationGracePeriodSeconds" 40 "topologySpreadConstraints" (list $spread)) -}}
+{{- $_ := set $pod "pod" (dict "terminationGracePeriodSeconds" 50 "topologySpreadConstraints" (list $spread)) -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "layertap.metadata" . | nindent 2 }}

@@ -53,7 +53,7 @@ def one(objects, kind, name=""):
 
 
 def pod_templates(objects):
-    """By component and container, with the fields that KubeRay would need to add its autoscaler."""
+    """By component and container. An autoscaling head has the container that KubeRay would add."""
     templates = []
     for found in objects:
         spec = found.get("spec", {})

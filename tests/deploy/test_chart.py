@@ -117,7 +117,7 @@ def test_secrets_come_only_from_secrets_and_go_only_where_needed(everything):
 
 def test_rays_ports_are_closed_to_other_pods(everything):
     pods = {place: ("own", template["metadata"]["labels"]) for place, template in pod_templates(everything).items()}
-    pods["operator", ""] = ("kuberay", {"app.kubernetes.io/name": "kuberay-operator"})
+    pods["operator", ""] = ("ray-system", {"app.kubernetes.io/name": "kuberay-operator"})
     pods["stranger", ""] = ("own", pods["operator", ""][1])
     pods["other release", ""] = ("own", pods["extraction", "head"][1] | {"app.kubernetes.io/instance": "other"})
 

@@ -41,7 +41,7 @@ spec:
   - from:
     - namespaceSelector:
         matchLabels:
-          kubernetes.io/metadata.name: kuberay
+          kubernetes.io/metadata.name: ray-system
       podSelector:
         matchLabels:
           app.kubernetes.io/name: kuberay-operator

@@ -132,7 +132,7 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       serviceAccountName: layertap-gpu
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 50
       tolerations:
       - effect: NoSchedule
         key: nvidia.com/gpu

@@ -122,7 +122,7 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       serviceAccountName: layertap
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 50
       topologySpreadConstraints:
       - labelSelector:
           matchLabels:
