@@ -12,7 +12,6 @@ from fastapi import FastAPI, Response
 from pydantic import BaseModel
 
 zarr.config.set({"async.concurrency": 64})
-faiss.omp_set_num_threads(1)  # requests already run side by side
 group = zarr.open_group(sys.argv[1], mode="r")["images"]
 states, ids = group["mean"], group["id"][:].tolist()
 rows = {id_: row for row, id_ in enumerate(ids)}
@@ -54,6 +53,7 @@ def features(store: str, asked: Lookup):
 @app.post("/v1/stores/{store}/search")
 def search(store: str, asked: Search):
     index, mean = flat_index(asked.layer)
+    faiss.omp_set_num_threads(1)  # requests already run side by side, and the setting is per thread
     faiss.normalize_L2(query := np.array([asked.vector], np.float32) - mean)
     scores, found = index.search(query, asked.k)
     return {"results": [{"id": ids[row], "score": score} for row, score in zip(found[0], scores[0].tolist())]}

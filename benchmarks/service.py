@@ -58,6 +58,11 @@ def vectors(start, stop, width):
     return np.concatenate(runs)[start % RUN :][: stop - start]
 
 
+def same(served, drawn):
+    """The product that draws a row rounds differently with another number of threads."""
+    return served.shape == drawn.shape and np.allclose(served, drawn, rtol=0, atol=1e-4)
+
+
 def grow(url, rows, width):
     have = 0
     with suppress(NotFoundError):
@@ -115,7 +120,7 @@ def lookup(arguments):
                     if headers
                     else np.float32(orjson.loads(reply.content)["vectors"])
                 )
-                assert np.array_equal(found[-1], vectors(batch[-1], batch[-1] + 1, width)[0])
+                assert same(found[-1], vectors(batch[-1], batch[-1] + 1, width)[0])
                 return seconds * 1000
 
             ask(batches[0])
@@ -219,7 +224,7 @@ def soak(arguments):
             counts["errors"] += 1
             return print(error, file=sys.stderr)
         if number % 2:
-            counts["wrong"] += not np.array_equal(np.load(io.BytesIO(data)), expected)
+            counts["wrong"] += not same(np.load(io.BytesIO(data)), expected)
         else:  # the best hit's score must be that of its own vector, up to the mean's sampling error
             best = orjson.loads(data)["results"][0]
             pair = (

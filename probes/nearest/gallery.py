@@ -4,12 +4,13 @@ import threading
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...store.artefacts import Artefacts
-from ...store.errors import DamagedError, NotFoundError
+from ...store.errors import LayertapError
 from ...store.reader import Collection
 from ...store.shards import States
 from ..retrieval.heads import Head, Rows, chunks
@@ -49,7 +50,7 @@ class Vectors:
         def products(other: States) -> States:
             if dense:
                 return (vectors[rows[0] : rows[-1] + 1] @ other)[rows - rows[0]]
-            return np.concatenate([vectors[part] @ other for part in chunks(rows, 16 * self._dims)])
+            return np.concatenate([np.vecdot(vectors[part], other) for part in chunks(rows, 16 * self._dims)])
 
         if self._origin is None:
             return products(query)
@@ -69,6 +70,9 @@ class Vectors:
                     vectors, squares, filled = self._kept
                     vectors[part], squares[part] = found, np.einsum("ij,ij->i", found, found)
                     filled[part] = True
+
+    def held(self, collection: Collection) -> int:
+        return int(np.count_nonzero(self._kept[2][: len(collection)]))
 
     def _missing(self, collection: Collection, rows: Rows) -> Rows:
         if len(collection) > len(self._kept[2]):
@@ -92,6 +96,8 @@ class Scope:
     ready: NDArray[np.bool_]
     count: int
     unindexed: Rows
+    columns: dict[str, NDArray[Any]]
+    """Those that results show."""
 
 
 class Gallery:
@@ -101,28 +107,55 @@ class Gallery:
         self._index: tuple[Index, Rows] | None = None
         self._checked, self._checking = -np.inf, threading.Lock()
         self._scope: Scope | None = None
+        self._scoping, self._fetching = threading.Lock(), threading.Lock()
 
     def scope(self, head: Head, collection: Collection) -> Scope:
-        if len(collection) > EXACT_ROWS:
-            self._look_for_index()
-        (index, indexed), scope = self._index or (None, np.empty(0, np.int64)), self._scope
-        if scope is None or scope.collection is not collection or scope.index is not index:
-            ready = head.ready(collection)
-            lacking = ready.copy()
-            lacking[indexed[indexed < len(ready)]] = False
-            scope = self._scope = Scope(collection, index, ready, int(ready.sum()), np.flatnonzero(lacking))
+        if len(collection) > EXACT_ROWS and time.monotonic() > self._checked + _INDEX_CHECK_SECONDS:
+            if self._checked < 0:
+                self._look_for_index()
+            elif not self._checking.locked():  # searches go on with the old index meanwhile
+                threading.Thread(target=self._look_for_index, daemon=True).start()
+        if scope := self._current(collection):
+            return scope
+        with self._scoping:
+            scope = self._scope = self._current(collection) or self._new_scope(head, collection)
         return scope
 
+    def is_warm(self, collection: Collection, source: str) -> bool:
+        """Whether an index serves queries from `source`, and all that they need is in memory."""
+        if not ((scope := self._current(collection)) and scope.index and source in scope.index.info.probes):
+            return False
+        return len(scope.unindexed) <= _FEW_ROWS and self.vectors.held(collection) >= scope.count
+
+    def prefetch(self, head: Head, scope: Scope) -> None:
+        """An index touches few rows at a time, so fetch the rest in the background, before they are wanted."""
+
+        def fetch() -> None:
+            with suppress(LayertapError):  # a search that needs the rows will say what is wrong
+                self.vectors.fill(head, scope.collection, np.flatnonzero(scope.ready))
+
+        if self._fetching.acquire(blocking=False):
+            threading.Thread(target=fetch, daemon=True).start()
+
+    def _current(self, collection: Collection) -> Scope | None:
+        scope, index = self._scope, self._index and self._index[0]
+        return scope if scope and scope.collection is collection and scope.index is index else None
+
+    def _new_scope(self, head: Head, collection: Collection) -> Scope:
+        index, indexed = self._index or (None, np.empty(0, np.int64))
+        lacking = (ready := head.ready(collection)).copy()
+        lacking[indexed[indexed < len(ready)]] = False
+        shown = ("id", "text", "image_id") if collection.name == "texts" else ("id",)
+        columns = {name: collection.column(name) for name in shown}
+        return Scope(collection, index, ready, int(ready.sum()), np.flatnonzero(lacking), columns)
+
     def _look_for_index(self) -> None:
-        """Other searches go on with the old index meanwhile, but wait for the first look."""
-        if time.monotonic() < self._checked + _INDEX_CHECK_SECONDS or not self._checking.acquire(self._checked < 0):
-            return
-        try:
-            info = find_index(self._artefacts, self._name)
-            if info and (self._index is None or self._index[0].info != info):
-                with suppress(NotFoundError, DamagedError):  # replaced meanwhile, or harmed: search stays exact
+        with self._checking:
+            if time.monotonic() <= self._checked + _INDEX_CHECK_SECONDS:
+                return
+            with suppress(LayertapError):  # replaced meanwhile, or harmed: search goes on as it was
+                info = find_index(self._artefacts, self._name)
+                if info and (self._index is None or self._index[0].info != info):
                     index = Index.load(self._artefacts, info)
                     self._index = index, index.rows()
             self._checked = time.monotonic()
-        finally:
-            self._checking.release()

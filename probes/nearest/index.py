@@ -22,13 +22,14 @@ from ..retrieval.heads import SIDES, Head, HeadInfo, Rows, chunks
 
 KIND = "indexes"
 RECALL_AT = 10
-TARGET_RECALL = 0.997
+TARGET_RECALL = 0.996
 """On the tuning queries: a margin over the 0.99 that other queries should get."""
 MIN_ROWS = 1000
-_CANDIDATE_RECALL = 0.999
+_CANDIDATE_RECALL = 0.998
 _CANDIDATES = (50, 2000)
 """The fewest and the most that are scored exactly, for ten results."""
 _CODE_GROUPS, _GROUP_DIMS = 256, 4
+_CENTRES_PER_PROBE = 8
 _QUERIES = 1000
 _TRAINING_ROWS_PER_LIST = 40
 _PART_BYTES = 2**27
@@ -65,10 +66,7 @@ def find_index(artefacts: Artefacts, name: str) -> IndexInfo | None:
 
 class Index:
     def __init__(self, info: IndexInfo, index: Any) -> None:
-        import faiss
-
         self.info, self._index = info, index
-        self._parameters = faiss.SearchParametersIVF
 
     @classmethod
     def load(cls, artefacts: Artefacts, info: IndexInfo) -> "Index":
@@ -98,7 +96,14 @@ class Index:
 
     def propose(self, queries: States, probes: int, count: int) -> Rows:
         """(query, count), the likeliest first, with -1 where there are too few."""
-        return self._index.search(queries, count, params=self._parameters(nprobe=probes))[1]
+        import faiss
+
+        threads = faiss.omp_get_max_threads()  # the calling thread's own setting
+        faiss.omp_set_num_threads(min(threads, len(queries)))  # faiss would wake, and wait for, threads with no work
+        try:
+            return self._index.search(queries, count, params=faiss.SearchParametersIVF(nprobe=probes))[1]
+        finally:
+            faiss.omp_set_num_threads(threads)
 
     def candidates(self, queries: States, source: str, k: int) -> Rows:
         """As many as were tuned for queries from `source`, and more for a larger `k`."""
@@ -144,25 +149,30 @@ class _Truth:
         return probes, count, round(float(recalls(others, probes, count)[-1]), 6)
 
 
-def _trained(store: Store, head: Head, side: str, rows: Rows) -> tuple[Any, int]:
-    """An empty index of inverted lists, whose rows are 4-bit codes of up to four dimensions each; and its lists."""
+def _untrained(variances: States, lists: int) -> Any:
+    """Inverted lists of 4-bit codes, each for up to four dimensions. The lists' centres are found by such codes too."""
     import faiss
 
-    lists = min(round(2 * math.sqrt(len(rows))), len(rows) // _TRAINING_ROWS_PER_LIST)
+    dims, metric = len(variances), faiss.METRIC_INNER_PRODUCT
+    groups = -(-dims // min(_GROUP_DIMS, max(1, dims // _CODE_GROUPS)))
+    # A head's variance is mostly in a few dimensions. Dealt out like cards, no two of those share a code.
+    order = np.pad(np.argsort(-variances), (0, -dims % groups), constant_values=-1)
+    dealt = np.ascontiguousarray(order.reshape(-1, groups).T, np.int32).ravel()
+    rough = faiss.IndexPQFastScan(len(dealt), groups, 4, metric)
+    rough.pq.cp.min_points_per_centroid = 1  # or few lists print a warning for each group
+    centres = faiss.IndexRefineFlat(rough)
+    centres.k_factor = _CENTRES_PER_PROBE
+    inverted = faiss.IndexIVFPQFastScan(centres, len(dealt), lists, groups, 4, metric)
+    inverted.by_residual, inverted.quantizer_trains_alone = True, "\2"  # k-means runs on an exact index of its own
+    return faiss.IndexPreTransform(faiss.RemapDimensionsTransform(dims, len(dealt), faiss.swig_ptr(dealt)), inverted)
+
+
+def _trained(store: Store, head: Head, side: str, rows: Rows, lists: int) -> Any:
     sample = np.sort(np.random.default_rng(0).choice(rows, lists * _TRAINING_ROWS_PER_LIST, replace=False))
     parts = chunks(sample, len(head.tower(side).mean))
     vectors = np.concatenate([head.embed_gallery(side, head.read(store[side], part)) for part in parts])
-    dims = vectors.shape[1]
-    groups = -(-dims // min(_GROUP_DIMS, max(1, dims // _CODE_GROUPS)))
-    # A head's variance is mostly in a few dimensions. Dealt out like cards, no two of those share a code.
-    order = np.pad(np.argsort(-vectors.var(axis=0)), (0, -dims % groups), constant_values=-1)
-    dealt = np.ascontiguousarray(order.reshape(-1, groups).T, np.int32).ravel()
-    index = faiss.IndexPreTransform(
-        faiss.RemapDimensionsTransform(dims, len(dealt), faiss.swig_ptr(dealt)),
-        faiss.index_factory(len(dealt), f"IVF{lists},PQ{groups}x4fsr", faiss.METRIC_INNER_PRODUCT),
-    )
-    index.train(vectors)
-    return index, lists
+    (index := _untrained(vectors.var(axis=0), lists)).train(vectors)
+    return index
 
 
 def _save(artefacts: Artefacts, name: str, info: IndexInfo, index: Any) -> IndexInfo:
@@ -213,7 +223,8 @@ def build_index(
         raise InputError(f"{len(rows):,} {side} need no index: exact search is as quick below {MIN_ROWS:,}.")
     sources = [source for source in sides if source in chosen.towers and chosen.ready(store[source]).any()]
     truths = {source: _Truth(store, chosen, source, side) for source in sources}
-    index, lists = _trained(store, chosen, side, rows)
+    lists = min(round(4 * math.sqrt(len(rows))), len(rows) // _TRAINING_ROWS_PER_LIST)
+    index = _trained(store, chosen, side, rows, lists)
     parts = list(chunks(rows, max(1024, len(chosen.tower(side).mean))))
     for done, part in enumerate(parts, 1):
         vectors = chosen.embed_gallery(side, chosen.read(store[side], part))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ MAX_K = 1000
 INDEX_AFTER_SEARCHES = 20
 _UNINDEXED_SHARE = 0.05
 _HEAD_BYTES = 2**29
+_INSTANT_WEIGHTS = 2**23
 
 
 @dataclass
@@ -53,6 +55,11 @@ class Query:
     """A stored row, which is never its own neighbour."""
     where: Where = field(default_factory=dict)
     exact: bool = False
+
+    @property
+    def may_use_index(self) -> bool:
+        """An index's measured recall would not apply under a filter, or to a long list of results."""
+        return not (self.exact or self.where or self.k > MAX_INDEXED_K)
 
     @classmethod
     def of(
@@ -106,7 +113,7 @@ class Searcher:
         self._budget, self._out, self._wants_index = budget, out, wants_index
         self._heads: LRUCache[tuple[str, str], Head] = LRUCache(_HEAD_BYTES, _head_bytes)
         self._centres = Centres()
-        self._galleries: LRUCache[str, tuple[Gallery, int]] = LRUCache(max(budget, 1), lambda entry: entry[1])
+        self._galleries: LRUCache[tuple[str, bool], tuple[Gallery, int]] = LRUCache(max(budget, 1), itemgetter(1))
         self._lock = threading.Lock()
         self._opening = [threading.Lock() for _ in range(16)]
 
@@ -124,6 +131,15 @@ class Searcher:
                 with self._lock:
                     self._heads[key] = head
         return Head(info, head.towers)
+
+    def is_instant(self, store: Store, info: HeadInfo, query: Query) -> bool:
+        """Whether `open` and `search` will read nothing and take about a millisecond, so need no thread."""
+        with self._lock:
+            head = self._heads.get((store.manifest.uid, info.id))
+            gallery, _ = self._galleries.get((index_name(store, info, query.gallery), True), (None, 0))
+        if not (head and gallery and query.may_use_index and gallery.is_warm(store[query.gallery], query.source)):
+            return False
+        return (weight := head.tower(query.source).weight) is None or weight.size <= _INSTANT_WEIGHTS
 
     def search(self, store: Store, head: Head, query: Query, states: States) -> SearchResult:
         """`states` is (1, dim): the query's, joined as the head takes them."""
@@ -145,17 +161,14 @@ class Searcher:
             parts = [part[part != own] for part in (rows, scope.unindexed)]
             result.recall, result.unindexed = scope.index.info.recall[query.source], len(scope.unindexed)
         scores = np.concatenate([gallery.vectors.scores(head, collection, part, vector[0]) for part in parts])
-        result.results = _best(collection, np.concatenate(parts), scores, query.k)
+        result.results = _best(scope, np.concatenate(parts), scores, query.k)
         self._tend(store, head, gallery, scope)
         return result
 
     @staticmethod
     def _proposed(scope: Scope, query: Query, vector: States) -> Rows | None:
-        """The index's candidates; or None where its measured recall would not apply, as under a filter."""
-        index = scope.index
-        if index is None or query.exact or query.where or query.k > MAX_INDEXED_K:
-            return None
-        if query.source not in index.info.probes:
+        """The index's candidates, or None for an exact search."""
+        if (index := scope.index) is None or not query.may_use_index or query.source not in index.info.probes:
             return None
         rows = np.sort(index.candidates(vector, query.source, query.k)[0])
         rows = rows[(rows >= 0) & (rows < len(scope.ready))]
@@ -166,7 +179,7 @@ class Searcher:
         size = len(collection) * dims * 17 // 4  # float32, and at most 2 bits for the index
         keep = size <= self._budget
         with self._lock:
-            gallery, counted = self._galleries.get(key := f"{name}.{keep}", (None, 0))
+            gallery, counted = self._galleries.get(key := (name, keep), (None, 0))
             gallery = gallery or Gallery(head, collection.name, artefacts_of(store, self._out), name, keep)
             if counted != (size := size if keep else min(size // 17, self._budget)):
                 self._galleries[key] = gallery, size
@@ -176,22 +189,19 @@ class Searcher:
         gallery.searches += 1
         if scope.count <= EXACT_ROWS:
             return
-        if gallery.searches == 2 and scope.index:  # an index touches few rows, so fetch the rest before they are wanted
-            rows = np.flatnonzero(scope.ready)
-            threading.Thread(target=gallery.vectors.fill, args=(head, scope.collection, rows), daemon=True).start()
+        if gallery.searches > 1 and scope.index:
+            gallery.prefetch(head, scope)
         outgrown = len(scope.unindexed) > _UNINDEXED_SHARE * scope.count
         if self._wants_index and outgrown and gallery.searches >= INDEX_AFTER_SEARCHES:
             self._wants_index(store, head.info, scope.collection.name)
 
 
-def _best(collection: Collection, rows: Rows, scores: States, k: int) -> list[dict[str, Any]]:
+def _best(scope: Scope, rows: Rows, scores: States, k: int) -> list[dict[str, Any]]:
     """Equal scores keep the store's order."""
     close = np.flatnonzero(scores >= np.partition(scores, -k)[-k]) if len(rows) > k else np.arange(len(rows))
     best = close[np.lexsort((rows[close], -scores[close]))[:k]]
-    shown = ("text", "image_id") if collection.name == "texts" else ()
-    columns = {name: collection.column(name) for name in ("id", *shown)}
     return [
-        {name: values[row] for name, values in columns.items()} | {"score": score}
+        {name: values[row] for name, values in scope.columns.items()} | {"score": score}
         for row, score in zip(rows[best].tolist(), scores[best].tolist())
     ]
 

@@ -46,7 +46,8 @@ def done_at(collection: Collection, layers: Sequence[int]) -> NDArray[np.bool_]:
 
 
 def _product(left: States, right: States) -> States:
-    return left @ right.T
+    """For one row, BLAS's threads would cost a busy service more than they save."""
+    return np.vecdot(left, right)[None] if len(left) == 1 else left @ right.T
 
 
 @dataclass(frozen=True)

@@ -83,25 +83,32 @@ async def search(request: Request, store: StoreName, asked: SearchRequest) -> Re
     given = {"id": asked.id, "text": asked.text, "image": asked.image, "vector": asked.vector}
     options = asked.model_dump(include={"k", "where", "exact"})
 
-    def rank(found: Store, info: HeadInfo, states: States | None) -> Response:
-        query = searcher.Query.of(found, given, asked.source, asked.gallery, **options)
-        head = service.searcher.open(found, info)
-        if asked.id is not None:
-            rows = found[query.source].locate([asked.id])
-            states = service.rows.joined(found, query.source, head.tower(query.source).inputs, rows)
-        elif states is None:
-            with np.errstate(over="ignore"):
-                states = np.array([asked.vector], np.float32)
-        return json_reply(service.searcher.search(found, head, query, states))
+    def query_of(found: Store) -> searcher.Query:
+        return searcher.Query.of(found, given, asked.source, asked.gallery, **options)
+
+    def stored(found: Store, info: HeadInfo, id_: str) -> tuple[searcher.Query, States]:
+        source = (query := query_of(found)).source
+        return query, service.rows.joined(found, source, info.inputs[source], found[source].locate([id_]))
+
+    def rank(found: Store, info: HeadInfo, query: searcher.Query, states: States) -> Response:
+        return json_reply(service.searcher.search(found, service.searcher.open(found, info), query, states))
 
     async def answer(view: View) -> Response:
-        info, states = await view.head(_head_name(asked.head), asked.layer, asked.pooling), None
-        if asked.text is not None or asked.image is not None:
-            side = searcher.Query.of(view.store, given, asked.source, asked.gallery, **options).source
-            layers = sorted({layer for layer, _ in info.inputs[side]})
-            encoded = await _encode(service, view.store, side, [asked.text or asked.image], layers)
-            states = searcher.join_encoded(encoded, layers, info.inputs[side])
-        return await to_thread(rank, view.store, info, states)
+        found, info = view.store, await view.head(_head_name(asked.head), asked.layer, asked.pooling)
+        if asked.id is not None:
+            query, states = await to_thread(stored, found, info, asked.id)
+        elif asked.vector is not None:
+            with np.errstate(over="ignore"):
+                query, states = query_of(found), np.array([asked.vector], np.float32)
+        else:
+            inputs = info.inputs[(query := query_of(found)).source]
+            layers = sorted({layer for layer, _ in inputs})
+            encoded = await _encode(service, found, query.source, [asked.text or asked.image], layers)
+            states = searcher.join_encoded(encoded, layers, inputs)
+        # Threads that pass the interpreter's lock back and forth take longer than such a search does.
+        if service.searcher.is_instant(found, info, query):
+            return rank(found, info, query, states)
+        return await to_thread(rank, found, info, query, states)
 
     return await service.recent(store, answer)
 
