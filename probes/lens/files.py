@@ -9,7 +9,7 @@ import msgspec
 
 from ...store.artefacts import Artefacts
 from ...store.errors import InputError, MismatchError, NotFoundError
-from ...store.objects import Objects, connect
+from ...store.objects import Folder, Objects, connect
 from ...store.recipe import Recipe
 from ..arguments import StoreLike, Url, as_store
 from ..formats import FORMAT_VERSION, decode
@@ -70,6 +70,18 @@ class Lens:
         return safetensors.torch.save(tensors, {"layertap": msgspec.json.encode(self.source).decode()})
 
 
+class _UsersFolder(Folder):
+    def lock(self, name: str, *, wait: bool = True) -> int:
+        """No write here is conditional, so no lock file need be left beside the lens."""
+        return os.open(self.url, os.O_RDONLY)
+
+
+def require_writable(objects: Objects, key: str) -> None:
+    """Find out now, not after minutes of work."""
+    objects.put(trial := f"{key}.{os.getpid()}.trial", b"")
+    objects.delete(trial)
+
+
 @dataclass(frozen=True)
 class LensFile:
     objects: Objects
@@ -79,7 +91,8 @@ class LensFile:
     def at(cls, url: Url) -> "LensFile":
         url = os.fspath(url)
         folder, _, name = (url if "://" in url else os.path.abspath(os.path.expanduser(url))).rpartition("/")
-        return cls(connect(folder or "/"), name)
+        objects = connect(folder or "/")
+        return cls(_UsersFolder(objects.url) if isinstance(objects, Folder) else objects, name)
 
     @classmethod
     def named(cls, store: StoreLike, name: str) -> "LensFile":

@@ -18,7 +18,7 @@ from ...store.recipe import Recipe
 from ..arguments import Progress, StoreLike, Url, as_store, choose, within
 from ..workers import Steps
 from .corpus import choose_prompts
-from .files import Lens, LensFile, Source
+from .files import Lens, LensFile, Source, require_writable
 from .fitters import Fitter, Results, in_process, on_ray
 from .limits import USABLE_PROMPTS
 
@@ -75,7 +75,9 @@ def fit(
         raise InputError("--minutes must be above 0.")
     file = LensFile.at(out) if store is None else LensFile.named(store, os.fspath(out))
     texts, lens = _texts(corpus, reader), file.find()
-    _require_writable(file)
+    if os.path.isdir(file.url):
+        raise InputError(f"{file.url} is a folder: --out names the lens's file.")
+    require_writable(file.objects, file.key)
     recipe = _recipe(model, store, revision, dtype, max_tokens)
     fitter = Fitter(recipe, choose("layer to fit", layers, range(recipe.depth)), skip)
     chosen = choose_prompts(texts, recipe, count=prompts, skip=skip, join=join, seed=seed)
@@ -96,14 +98,6 @@ def _texts(corpus: Url | Sequence[str], reader: Options | None) -> Sequence[str]
     if isinstance(corpus, str | os.PathLike):
         return read_input(corpus, replace(reader or Options(), only="texts")).texts.contents
     return corpus
-
-
-def _require_writable(file: LensFile) -> None:
-    """Now, not after the first prompt's minutes."""
-    if os.path.isdir(file.url):
-        raise InputError(f"{file.url} is a folder: --out names the lens's file.")
-    file.objects.put(trial := f"{file.key}.{os.getpid()}.trial", b"")
-    file.objects.delete(trial)
 
 
 def _recipe(model: str | None, store: StoreLike | None, revision: str | None, dtype: str | None, tokens: int) -> Recipe:

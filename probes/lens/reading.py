@@ -152,7 +152,7 @@ def _read_transcript(
     reading, cells = _reading(viewer, transcriber, states, layers, tokens, transcript, shown, tail, asked)
     reading.conversation = transcript.turns
     reading.answers, reading.emergence = emergence(viewer, states, layers, answers, transcriber.spell)
-    reading.findings += map(_emerged, reading.answers)
+    reading.findings += [_emerged(answer, tokens) for answer in reading.answers]
     if asked.hold:
         reading.residence = found = residence(cells, tail, asked.hold, asked.controls)
         control = f"{found.false_positives} of {found.controls} control words count as held too."
@@ -198,8 +198,10 @@ def unreadable(forms: Mapping[str, Sequence[int]]) -> list[str]:
     return [f"{word!r} has no single-token form, so it has no rank." for word, ids in forms.items() if not ids]
 
 
-def _emerged(answer: Row) -> str:
+def _emerged(answer: Row, tokens: list[Row]) -> str:
     opening = f"After position {answer['position']} the model's own next token is {answer['token']!r}"
+    if (written := tokens[answer["position"] + 1 :]) and written[0]["token_id"] != answer["token_id"]:
+        opening += f" (the conversation has {written[0]['token']!r})"
     if answer["first_layer"] is None:
         return f"{opening}, which none of these layers ranks first."
     stays = "" if answer["settled_layer"] is None else f", and stays first from layer {answer['settled_layer']}"

@@ -9,11 +9,12 @@ from ...extractor.transcripts import Transcriber, Turn
 from ...store.artefacts import Artefacts
 from ..arguments import Progress, StoreLike, Url, artefacts_of, as_store, within
 from ..reports.report import Chart, Origin, Row
+from ..reports.shelf import KIND as REPORTS
 from ..workers import Steps
 from . import summary
 from .cells import Viewer
 from .emergence import answer_positions, emergence
-from .files import Lens
+from .files import Lens, require_writable
 from .heatmaps import HeatMap, SpanReport, save_with_maps
 from .limits import MAX_NEW_TOKENS, NEW_TOKENS, TOKENS
 from .reading import unreadable
@@ -55,6 +56,9 @@ def span(
     trials = plan_trials(words, ks, orders, instruction, question)
     within("--max-new", max_new, 1, MAX_NEW_TOKENS)
     store = None if store is None else as_store(store)
+    shelf = artefacts_of(store, out) if store else None if out is None else Artefacts(out)
+    if save and shelf:
+        require_writable(shelf.objects, shelf.key(REPORTS, "span"))
     viewer = Viewer.of(model, store, lens, revision, dtype)
     chosen, steps, records = viewer.layers(layers), Steps(progress, len(trials)), []
     with viewer.backbone.lock:
@@ -79,7 +83,6 @@ def span(
         charts=_CHARTS,
         maps=[heat for _, _, heat in records],
     )
-    shelf = artefacts_of(store, out) if store else None if out is None else Artefacts(out)
     return save_with_maps(report, shelf) if save and shelf else report
 
 
