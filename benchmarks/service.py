@@ -222,7 +222,7 @@ def soak(arguments):
                 data = await reply.read()
         except aiohttp.ClientError as error:
             counts["errors"] += 1
-            return print(error, file=sys.stderr)
+            return print(f"After {time.perf_counter() - began:.0f} s: {error}", file=sys.stderr)
         if number % 2:
             counts["wrong"] += not same(np.load(io.BytesIO(data)), expected)
         else:  # the best hit's score must be that of its own vector, up to the mean's sampling error

@@ -23,9 +23,18 @@ FRESH_SECONDS = 0.5
 STALE_SECONDS = 1.5
 REPLY_SECONDS = 2.0
 """Storage that takes longer to answer one small request counts as unreachable."""
+_TICK_SECONDS = 0.02
 
 # Apart from the requests' threads, so that a busy service does not take its storage for dead.
 _checks = ThreadPoolExecutor(16, "refresh")
+
+
+async def _within(seconds: float, reply: asyncio.Future[T]) -> T:
+    """Counts ticks, not time: while this process is short of CPU they come late, and the storage is not to blame."""
+    for _ in range(round(seconds / _TICK_SECONDS)):
+        if (await asyncio.wait([reply], timeout=_TICK_SECONDS))[0]:
+            return reply.result()
+    raise TimeoutError
 
 
 class Fresh(Generic[T]):
@@ -65,7 +74,7 @@ class Fresh(Generic[T]):
         try:
             # The first request also imports and sets up the storage's client.
             patience = REPLY_SECONDS if self._as_of > 0 else 3 * REPLY_SECONDS
-            tag = await asyncio.wait_for(asyncio.shield(self._ping), patience)
+            tag = await _within(patience, self._ping)
             self.value, self._error = await loop.run_in_executor(_checks, self._load, self.value, tag), None
         except TimeoutError:
             self._error = StorageError(f"{self._objects.url} does not answer.")

@@ -1,7 +1,7 @@
 // Held-out R@1 by layer, a line for each probe.
 import { $, element } from "./client.js";
 
-const COLOURS = { cosine: "#5b6675", infonce: "#d55e00", cca: "#0072b2", fused: "#009e73" };
+const COLOURS = { cosine: "#0072b2", infonce: "#d55e00", cca: "#009e73", fused: "#cc79a7" };
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [560, 300, 42, 12, 10, 36];
 
 function shape(tag, attributes, ...children) {
