@@ -1,6 +1,6 @@
 """Does the model use it? A probe's directions, erased or pushed along in the real forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Literal
@@ -28,6 +28,7 @@ from .splits import codes
 
 if TYPE_CHECKING:
     from ...extractor import Backbone
+    from ...extractor.packing import Item
 
 MAX_ROWS = 100_000
 MAX_DRAWS = 999
@@ -156,7 +157,7 @@ class _Trial:
     ) -> None:
         from ...extractor import interventions
 
-        def items(places: np.ndarray) -> "interventions.Iterator[interventions.Item]":
+        def items(places: np.ndarray) -> Iterator["Item"]:
             rows, whole = examples.rows[places].tolist(), asked.at == "end"
             return interventions.stored_items(backbone, store, examples.on, rows, pooling, asked.prompt, whole)
 

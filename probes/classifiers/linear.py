@@ -18,6 +18,9 @@ RIDGE_L2 = (1e3, 1e2, *LOGISTIC_L2, 1e-5)
 MAX_ITERATIONS = 200
 TOLERANCE = 1e-4
 """A fit ends when its next step promises less than this share of the objective."""
+ROUGH_TOLERANCE = 1e-2
+HOPELESS = 1.1
+"""A rough fit whose validation loss is this many times the best so far is not finished."""
 _HISTORY = 12
 _HALVINGS = 20
 _ROUNDING = 1e-6
@@ -91,11 +94,21 @@ class Features:
 def fit_linear(features: Features, examples: Examples) -> Fit:
     """The strength with the least validation loss; the stronger of equals."""
     targets, held = wanted(examples), features.states[examples.validation]
+    tried: list[tuple[float, Fit]] = []
+
+    def validated(fit: Fit) -> float:
+        return loss(fit.outputs(held), targets[examples.validation])
+
+    def hopeless(fit: Fit) -> bool:
+        return bool(tried) and validated(fit) > HOPELESS * min(value for value, _ in tried)
+
     if examples.classes:
-        path = logistic_path(features, targets[examples.fit], len(examples.classes))
+        path = logistic_path(features, targets[examples.fit], len(examples.classes), hopeless)
     else:
         path = ridge_path(features, targets[examples.fit])
-    return min(path, key=lambda fit: loss(fit.outputs(held), targets[examples.validation]))
+    for fit in path:
+        tried.append((validated(fit), fit))
+    return min(tried, key=lambda trial: trial[0])[1]
 
 
 def ridge_path(features: Features, targets: Tensor) -> Iterator[Fit]:
@@ -104,7 +117,7 @@ def ridge_path(features: Features, targets: Tensor) -> Iterator[Fit]:
         yield features.fit((covariances / functional.pad(features.variances + l2, (0, 1), value=1))[None], l2)
 
 
-def logistic_path(features: Features, targets: Tensor, classes: int) -> Iterator[Fit]:
+def logistic_path(features: Features, targets: Tensor, classes: int, hopeless: Callable[[Fit], bool]) -> Iterator[Fit]:
     """Multinomial fits, each started from the last. Along principal axes the Hessian is close to its diagonal."""
     components, count = features.components, len(targets)
     labels, minus_one = targets[None], components.new_full((1, count), -1)
@@ -123,7 +136,12 @@ def logistic_path(features: Features, targets: Tensor, classes: int) -> Iterator
     spreads, known = functional.pad(features.variances, (0, 1), value=1), data_term(weights)
     for l2 in LOGISTIC_L2:
         diagonal = curvature.clamp(min=l2 / 100) * spreads + l2 * penalised
-        weights, known = _minimise(data_term, l2 * penalised, weights, known, 1 / diagonal)
+        rough = True
+        for at, term, left in _descend(data_term, l2 * penalised, weights, known, 1 / diagonal):
+            weights, known = at, term
+            if left < TOLERANCE or (rough and left < ROUGH_TOLERANCE and hopeless(features.fit(weights, l2))):
+                break
+            rough &= left >= ROUGH_TOLERANCE
         yield features.fit(weights, l2)
 
 
@@ -131,10 +149,10 @@ Term = tuple[float, Tensor]
 """A value and its gradient."""
 
 
-def _minimise(
+def _descend(
     data_term: Callable[[Tensor], Term], penalty: Tensor, at: Tensor, known: Term, preconditioner: Tensor
-) -> tuple[Tensor, Term]:
-    """L-BFGS on the data term plus the penalty. Returns the minimum, and the data term there."""
+) -> Iterator[tuple[Tensor, Term, float]]:
+    """L-BFGS on the data term plus the penalty. Each point, its data term, and what share the next step promises."""
 
     def whole(term: Term, point: Tensor) -> Term:
         pull = penalty * point
@@ -144,8 +162,8 @@ def _minimise(
     value, gradient = whole(known, at)
     for _ in range(MAX_ITERATIONS):
         step = _direction(gradient.ravel(), history, preconditioner.ravel()).view_as(at)
-        if (promise := -float((step * gradient).sum())) < TOLERANCE * value:
-            break
+        promise = -float((step * gradient).sum())
+        yield at, known, promise / value
         for _ in range(_HALVINGS):
             new_value, new_gradient = whole(term := data_term(at + step), at + step)
             if new_value <= value - 1e-4 * promise:
@@ -157,7 +175,6 @@ def _minimise(
         if (product := step.ravel() @ change) > 0:
             history.append((step.ravel(), change, product))
         at, known, value, gradient = at + step, term, new_value, new_gradient
-    return at, known
 
 
 def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]], preconditioner: Tensor) -> Tensor:

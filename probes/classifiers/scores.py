@@ -89,4 +89,6 @@ class Evidence:
     def beats(self, ours: Values, theirs: Values) -> bool:
         """Whether the paired lead is beyond noise, even as the best of `tried`."""
         lead = ours - theirs
+        if not self.groups.any():
+            return False
         return bool(lead.mean() > self._quantile(FALSE_ALARMS / self.tried) * self._error(lead) + 1e-9)
