@@ -62,7 +62,7 @@ def fit(model, dtype, tokens):
         "seconds_per_prompt": seconds,
         "gflops": flops / seconds / 1e9,
         "matrix_gflops": [rate / 1e9 for rate in rates],
-        "share_of_matrix_rate": flops / seconds / np.mean(rates),
+        "share_of_matrix_rate": flops / seconds / max(rates),
         "plain_seconds_per_prompt": plain,
         "speedup": plain / seconds,
         "difference_from_plain": float((found[:, : expected.shape[1]] - expected).norm() / expected.norm()),

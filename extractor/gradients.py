@@ -3,6 +3,7 @@
 Each is an operator with a `vmap` rule, which folds the gradients into the rows of a matrix product.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 ATTENTION = "layertap-gradients"
+_CACHED_TOKENS = 512
 
 
 def product(values: Tensor, weight: Tensor) -> Tensor:
@@ -18,33 +20,102 @@ def product(values: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
 
 
-_linear_backward = torch.library.custom_op("layertap::linear_backward", product, mutates_args=())
+def _broadcasting(function: Callable[[Tensor, list[Tensor]], Tensor]) -> Any:
+    """An operator of a backward pass that takes gradients with any leading axes."""
+    operator = torch.library.custom_op(f"layertap::{function.__name__}", function, mutates_args=())
+    operator.register_vmap(lambda _, axes, gradients, saved: (function(gradients.movedim(axes[0], 0), saved), 0))
+    return operator
 
 
-@_linear_backward.register_vmap
-def _(_: Any, axes: tuple[int, ...], gradients: Tensor, weight: Tensor) -> tuple[Tensor, int]:
-    return product(gradients.movedim(axes[0], 0), weight), 0
+@_broadcasting
+def linear_backward(gradients: Tensor, saved: list[Tensor]) -> Tensor:
+    return product(gradients, saved[0])
 
 
-class _Linear(torch.autograd.Function):
+@_broadcasting
+def norm_backward(gradients: Tensor, saved: list[Tensor]) -> Tensor:
+    scale, outputs, shrink = saved
+    along = torch.einsum("...d,...d->...", gradients, outputs)
+    return (gradients * scale).addcmul_(along[..., None], shrink, value=-1)
+
+
+@_broadcasting
+def gated_backward(gradients: Tensor, saved: list[Tensor]) -> Tensor:
+    """A few gradients at a time, so that the wide middle stays in the cache."""
+    down, slopes, gate_and_up = saved
+    parts = gradients.reshape(-1, len(slopes), gradients.shape[-1]).split(max(1, _CACHED_TOKENS // len(slopes)))
+    results = [product((product(part, down)[:, :, None] * slopes).flatten(2), gate_and_up) for part in parts]
+    return torch.cat(results).view(gradients.shape)
+
+
+class _Known(torch.autograd.Function):
+    """Puts outputs that were computed outside the graph into it, with their backward pass."""
+
     @staticmethod
-    def forward(context: Any, values: Tensor, linear: "GradientLinear") -> Tensor:
-        context.transposed = linear.transposed
-        return nn.functional.linear(values, linear.weight, linear.bias)
+    def forward(context: Any, _: Tensor, outputs: Tensor, operator: Any, saved: list[Tensor]) -> Tensor:
+        context.operator, context.saved = operator, saved
+        return outputs.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _linear_backward(gradient, context.transposed), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return context.operator(gradient, context.saved), None, None, None
 
 
-class GradientLinear(nn.Module):
+def _transposed(*linears: Any) -> Tensor:
+    weight = torch.cat([linear.weight for linear in linears])
+    return torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), 1024)
+
+
+class _Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
-        self.transposed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.T.contiguous(), 1024)
+        self.linear, self.weight, self.saved = linear, linear.weight, [_transposed(linear)]
 
     def forward(self, values: Tensor) -> Tensor:
-        return _Linear.apply(values, self)
+        return _Known.apply(values, self.linear(values.detach()), linear_backward, self.saved)
+
+
+class _Norm(nn.Module):
+    """An RMS norm. Its gain is read from its output, as models store it in different ways."""
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.norm, self.epsilon = norm, norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+
+    def forward(self, values: Tensor) -> Tensor:
+        plain, outputs = values.detach().float(), self.norm(values.detach())
+        power = plain.square().mean(-1, keepdim=True) + self.epsilon
+        gain = self.norm(plain.new_ones(plain.shape[-1])) * (1 + self.epsilon) ** 0.5
+        saved = (gain * power.rsqrt(), outputs, plain / (power * plain.shape[-1]))
+        return _Known.apply(values, outputs, norm_backward, [part.to(outputs) for part in saved])
+
+
+class _Gated(nn.Module):
+    """down(act(gate(x)) * up(x)), for one sequence."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.mlp, self.down, self.gate_and_up = mlp, _transposed(mlp.down_proj), _transposed(mlp.gate_proj, mlp.up_proj)
+
+    def forward(self, values: Tensor) -> Tensor:
+        gate, up = self.mlp.gate_proj(values.detach()), self.mlp.up_proj(values.detach())
+        active, backward = torch.func.vjp(self.mlp.act_fn, gate)[:2]
+        slopes = torch.stack([backward(up)[0], active], -2).flatten(0, -3)
+        saved = [self.down, slopes, self.gate_and_up]
+        return _Known.apply(values, self.mlp.down_proj(active * up), gated_backward, saved)
+
+
+def accelerate(module: nn.Module, *, known: bool) -> None:
+    """Replace linear layers in place; and if the architecture is `known`, RMS norms and gated MLPs as well."""
+    for name, child in module.named_children():
+        if type(child) is nn.Linear:
+            setattr(module, name, _Linear(child))
+        elif known and type(child).__name__.endswith("RMSNorm"):
+            setattr(module, name, _Norm(child))
+        elif known and name == "mlp":
+            setattr(module, name, _Gated(child))
+        else:
+            accelerate(child, known=known)
 
 
 def _attention_gradients(gradients: Tensor, saved: list[Tensor], scale: float) -> list[Tensor]:

@@ -1,23 +1,25 @@
 """The mean Jacobian of the last block's output with respect to each layer, for one prompt."""
 
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .backbone import Backbone
 from .engine import _keep_freed_memory
-from .gradients import ATTENTION, GradientLinear
+from .gradients import ATTENTION, accelerate
 from .linears import _stand_in
 from .transcripts import cache_of
 
-_PASS_TOKENS = {"cpu": 2048, "cuda": 8192}
+_PASS_TOKENS = {"cpu": 3072, "cuda": 8192}
 
 
 class Jacobians:
-    """Takes the backbone for its own: the model's attention and linear layers are changed in place.
+    """Takes the backbone for its own: the model's modules are changed in place.
 
     A prompt goes forward once. Each backward pass then shares those activations between many rows of the Jacobian.
     """
@@ -25,12 +27,11 @@ class Jacobians:
     def __init__(self, backbone: Backbone, layers: Sequence[int]) -> None:
         self.backbone, self.layers = backbone, list(layers)
         _keep_freed_memory()
-        blocks = backbone.blocks
-        packed = [name for name, part in blocks.named_modules() if type(part) is nn.Linear and _stand_in(part, False)]
-        for name in packed:
-            blocks.set_submodule(name, GradientLinear(blocks.get_submodule(name)))  # type: ignore[arg-type]
+        known = backbone.architecture.fast
+        if onednn := backbone.device.type == "cpu" and _stand_in(backbone.model.get_output_embeddings(), False):
+            accelerate(backbone.blocks, known=known)
         # The gradients of torch's fused attention kernels have no batching rule.
-        backbone.decoder.set_attn_implementation(ATTENTION if packed and backbone.architecture.fast else "eager")
+        backbone.decoder.set_attn_implementation(ATTENTION if onednn and known else "eager")
 
     def __call__(self, tokens: Sequence[int], skip: int) -> Tensor:
         """(layer, dim out, dim in) float32, on the CPU.
@@ -40,12 +41,18 @@ class Jacobians:
         """
         total, shifts = self._forward(tokens, skip)
         width, positions = len(total), len(tokens) - 1 - skip
-        rows = max(1, _PASS_TOKENS[total.device.type] // positions)
         backward = torch.func.vmap(partial(torch.autograd.grad, total, shifts, retain_graph=True))
-        result = torch.empty(len(shifts), width, width)
-        for start, directions in zip(range(0, width, rows), torch.eye(width).to(total).split(rows)):
-            result[:, start : start + rows] = torch.stack(backward(directions)).cpu()
-        return result.div_(positions)
+        cores = torch.get_num_threads()
+        threads = cores if total.is_cpu else 1
+        passes = threads * math.ceil(width * positions / _PASS_TOKENS[total.device.type] / threads)
+        directions = torch.eye(width).to(total).tensor_split(min(passes, width))
+        # A pass on each core is faster than all cores on each pass, most of whose steps are small.
+        try:
+            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                rows = list(pool.map(lambda some: torch.stack(backward(some)).cpu(), directions))
+        finally:
+            torch.set_num_threads(cores)
+        return torch.cat(rows, 1).div_(positions)
 
     def _forward(self, tokens: Sequence[int], skip: int) -> tuple[Tensor, list[Tensor]]:
         """The sum of `last` over V, and for each layer a zero that was added to it throughout V.
