@@ -1,6 +1,6 @@
 """Probe speed against a plain torch loop of the published recipe, and a worker's peak memory, on synthetic states.
 
-    python -m benchmarks.probes speed  [--pairs 5000] [--width 5376] [--repeats 1]
+    python -m benchmarks.probes speed  [--pairs 5000] [--width 5376] [--repeats 1] [--full-svd]
     python -m benchmarks.probes memory [--pairs 123287] [--width 5376] [--probes cosine,cca] [--store DIR]
 
 Both use the GPU when there is one, and print one JSON object.
@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import platform
 import re
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -97,6 +98,7 @@ def timed(function, *arguments):
     start, others = time.perf_counter(), others_cpu()
     r1 = function(*arguments)
     seconds = time.perf_counter() - start
+    print(f"{function.__name__}: {seconds:.1f} s, R@1 {r1:.3f}", file=sys.stderr)
     return {"seconds": round(seconds, 3), "r1": round(r1, 4), "other_load": round((others_cpu() - others) / seconds, 2)}
 
 
@@ -115,7 +117,7 @@ def speed(url, options):
     result = {name: min((run[name] for run in runs), key=lambda run: run["seconds"]) for name in arms}
     for arm in result.values():
         arm["speedup"] = round(result["published_loop"]["seconds"] / arm["seconds"], 2)
-    if "cca" in arms:
+    if options.full_svd:
         cca.EXACT_RANK = options.width
         result["cca_with_full_svd"] = timed(our_layer, store, "cca")
     return result
@@ -143,6 +145,7 @@ def main():
     parser.add_argument("--pairs", type=int)
     parser.add_argument("--width", type=int, default=5376)
     parser.add_argument("--repeats", type=int, default=1, help="Each arm's fastest run is shown.")
+    parser.add_argument("--full-svd", action="store_true", help="Also time cca without subspace iteration.")
     parser.add_argument("--probes", type=lambda names: names.split(","))
     parser.add_argument("--store", help="Keep the synthetic store here, and reuse it if it exists.")
     options = parser.parse_args()

@@ -182,7 +182,7 @@ def search(arguments):
             while client.process.cpu_percent(0.5) > 10:  # layertap fetches the gallery in the background
                 pass
             warm_up, began = time.perf_counter() - began, time.perf_counter()
-            latencies = asyncio.run(hammer(client, 8, 15, ask))
+            latencies = asyncio.run(hammer(client, 8, arguments.seconds or 15, ask))
             row = {
                 "service": kind,
                 "warm_up_s": warm_up,
@@ -240,7 +240,7 @@ def soak(arguments):
     with service("layertap", url) as client:
         appender.start()
         began = time.perf_counter()
-        latencies = asyncio.run(hammer(client, 64, arguments.seconds, ask))
+        latencies = asyncio.run(hammer(client, 64, arguments.seconds or 600, ask))
         appender.kill()
     row = {
         "requests": len(latencies),
@@ -277,6 +277,6 @@ if __name__ == "__main__":
     parser.add_argument("benchmark", choices=["lookup", "search", "soak", "outage"])
     parser.add_argument("prefix")
     parser.add_argument("--rows", type=int, default=STUDY_ROWS)
-    parser.add_argument("--seconds", type=int, default=600)
+    parser.add_argument("--seconds", type=int, help="Of load: by default 15 for search, 600 for soak.")
     given = parser.parse_args()
     print(json.dumps({"rows": globals()[given.benchmark](given)}, indent=1))

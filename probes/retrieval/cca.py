@@ -1,6 +1,7 @@
 """Regularised canonical correlation, from streamed covariances, or from Gram matrices when rows are fewer than dims."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,24 +23,12 @@ _ITERATIONS = 2
 _ROUNDING = 1e-6
 
 
-class Axes:
-    """The principal axes of one side's standardised states. Along them, whitening for any ridge is a scaling."""
+class Standardised(ABC):
+    """One side's states, standardised on `rows`, and the coordinates in which a solver gives its directions."""
 
     def __init__(self, source: Source, rows: Rows) -> None:
         self.source, self.rows = source, rows
         self.mean, self.scale = self._moments()
-        self._sample = self.standardised(rows) if len(rows) < source.width else None
-        size = min(len(rows), source.width)
-        gram = torch.zeros(size, size, device=device())
-        if self._sample is not None:
-            add_gram(gram, self._sample)
-        else:
-            for part in chunks(np.sort(rows), source.width):
-                add_gram(gram, self.standardised(part).T)
-        variances, vectors = spectrum(gram.div_(len(rows)))
-        rank = max(1, int((variances > _ROUNDING * variances[0]).sum()))
-        self.variances, self._vectors = variances[:rank], vectors[:rank]
-        self._lengths = (len(rows) * self.variances).sqrt().clamp(min=_ROUNDING)
 
     def _moments(self) -> tuple[Tensor, Tensor]:
         """The mean and one over the standard deviation, which is 0 for a constant dimension."""
@@ -53,8 +42,34 @@ class Axes:
     def standardised(self, rows: Rows) -> Tensor:
         return tensor(self.source.read(rows)).sub_(self.mean).mul_(self.scale)
 
+    @abstractmethod
     def coordinates(self, rows: Rows) -> Tensor:
         """(row, axis), for any rows."""
+
+    @abstractmethod
+    def weights(self, directions: Tensor) -> Tensor:
+        """Directions (component, axis) as weights (component, dim) on centred states."""
+
+
+class Axes(Standardised):
+    """The principal axes of one side's standardised states. Along them, whitening for any ridge is a scaling."""
+
+    def __init__(self, source: Source, rows: Rows) -> None:
+        super().__init__(source, rows)
+        self._sample = self.standardised(rows) if len(rows) < source.width else None
+        size = min(len(rows), source.width)
+        gram = torch.zeros(size, size, device=device())
+        if self._sample is not None:
+            add_gram(gram, self._sample)
+        else:
+            for part in chunks(np.sort(rows), source.width):
+                add_gram(gram, self.standardised(part).T)
+        variances, vectors = spectrum(gram.div_(len(rows)))
+        rank = max(1, int((variances > _ROUNDING * variances[0]).sum()))
+        self.variances, self._vectors = variances[:rank], vectors[:rank]
+        self._lengths = (len(rows) * self.variances).sqrt().clamp(min=_ROUNDING)
+
+    def coordinates(self, rows: Rows) -> Tensor:
         parts = (self.standardised(part) for part in chunks(rows, self.source.width))
         if self._sample is None:
             return torch.cat([inner(part, self._vectors) for part in parts])
@@ -70,7 +85,6 @@ class Axes:
         return inner(features, self._vectors) if self._sample is None else features
 
     def weights(self, directions: Tensor) -> Tensor:
-        """Directions (component, axis) as weights (component, dim) on centred states."""
         if self._sample is None:
             return inner(directions, self._vectors.T) * self.scale
         return inner(inner(directions / self._lengths, self._vectors.T), self._sample.T) * self.scale
@@ -94,7 +108,8 @@ class Cca:
     """`axes` must be those of the pairs' own rows. Every image weighs the same, however many captions it has."""
 
     def __init__(self, axes: dict[str, Axes], pairs: Pairs) -> None:
-        self.axes = axes
+        self._principal = axes
+        self.axes: dict[str, Standardised] = dict(axes)
         images, texts = axes["images"], axes["texts"]
         by_position = Pairs(np.arange(len(pairs)), np.arange(len(pairs.texts)), pairs.starts)
         width = max(images.source.width, texts.source.width * -(-len(pairs.texts) // len(pairs)))
@@ -114,7 +129,7 @@ class Cca:
         return cls({side: Axes(sources[side], pairs.rows(side)) for side in SIDES}, pairs)
 
     def components(self, ridge: float) -> Components:
-        left, right = ((self.axes[side].variances + ridge).rsqrt() for side in SIDES)
+        left, right = ((self._principal[side].variances + ridge).rsqrt() for side in SIDES)
         image_vectors, correlations, text_vectors = _leading_svd((self._cross * right).mul_(left[:, None]))
         return Components(correlations, {"images": image_vectors * left, "texts": text_vectors * right})
 
@@ -140,6 +155,21 @@ class Cca:
         }
 
 
+def leading_subspace(apply: Callable[[Tensor], Tensor], size: int) -> Tensor:
+    """Orthonormal rows that nearly span the `MAX_DIMS` leading eigenvectors of a map of rows of `size` values."""
+    basis = torch.randn(MAX_DIMS + _OVERSAMPLING, size, generator=torch.Generator().manual_seed(0)).to(device())
+    for _ in range(_ITERATIONS):
+        basis = torch.linalg.qr(apply(basis).T).Q.T
+    return basis
+
+
+def leading_roots(square: Tensor) -> tuple[Tensor, Tensor]:
+    """The roots of at most `MAX_DIMS` leading eigenvalues, and their vectors as rows."""
+    values, vectors = spectrum(square)
+    rank = min(MAX_DIMS, max(1, int((values > _ROUNDING * values[0]).sum())))
+    return values[:rank].sqrt(), vectors[:rank]
+
+
 def _leading_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At most `MAX_DIMS` singular values, and their left and right vectors as rows."""
     if len(matrix) > matrix.shape[1]:
@@ -147,13 +177,8 @@ def _leading_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return left, values, right
     basis, reduced = None, matrix
     if len(matrix) > EXACT_RANK:
-        basis = torch.randn(MAX_DIMS + _OVERSAMPLING, len(matrix), generator=torch.Generator().manual_seed(0))
-        basis = basis.to(matrix.device)
-        for _ in range(_ITERATIONS):
-            basis = torch.linalg.qr(inner(inner(basis, matrix.T), matrix).T).Q.T
+        basis = leading_subspace(lambda rows: inner(inner(rows, matrix.T), matrix), len(matrix))
         reduced = inner(basis, matrix.T)
-    squares, left = spectrum(inner(reduced, reduced))
-    rank = min(MAX_DIMS, max(1, int((squares > _ROUNDING * squares[0]).sum())))
-    values, left = squares[:rank].sqrt(), left[:rank]
+    values, left = leading_roots(inner(reduced, reduced))
     right = inner(left, reduced.T).div_(values.clamp(min=1e-12)[:, None])
     return left if basis is None else inner(left, basis.T), values, right

@@ -15,6 +15,7 @@ from . import catalogue
 from .cca import Axes, Cca
 from .heads import Head, HeadInfo, Inputs, head_name, layer_inputs
 from .infonce import fit_infonce
+from .kernel import KernelCca
 from .pairs import Pairs, Split
 from .ranking import Embedded, Ranks, Validation
 from .sources import Source, Sources, Towers, centred, open_source
@@ -105,6 +106,8 @@ class LayerProbes:
 
     def _cca(self, pooling: str, part: str) -> Cca:
         pairs = self.plan.training(getattr(self.plan.split, part))
+        if KernelCca.suits(self.sources(pooling), pairs):
+            return KernelCca(self.sources(pooling), pairs)
         images = self._image_axes.pop(part, None) or Axes(self._images, pairs.images)
         if pooling != self.plan.poolings[-1]:
             self._image_axes[part] = images

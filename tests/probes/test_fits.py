@@ -8,7 +8,9 @@ from torch.nn import functional
 
 from layertap.probes import load_head, profile
 from layertap.probes.retrieval import cca, fused, heads, infonce, sources
+from layertap.probes.retrieval.kernel import KernelCca
 from layertap.probes.retrieval.pairs import find_pairs
+from layertap.store import open_store
 from tests.probes.planted import arrays, plant, row, save, unit
 
 
@@ -54,6 +56,22 @@ def test_cca_equals_the_textbook_with_more_or_fewer_rows_than_dimensions(
         expected = textbook_cca(images[:train].repeat(captions, 0), texts[: train * captions], ridge, power)
         new = images[train:], texts[train * captions :]
         np.testing.assert_allclose(tower_scores(solver.towers(ridge, power), *new), expected(*new), atol=2e-3)
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_the_kernel_solver_equals_the_textbook(tmp_path, monkeypatch, constant):
+    monkeypatch.setattr(cca, "EXACT_RANK", 10)
+    opened, pairs, images, texts = fitted(tmp_path, 20, captions=1, width=32)
+    assert KernelCca.suits(opened, pairs)
+    if constant:
+        opened["images"]._held[:] = 1
+    solver, new = KernelCca(opened, pairs), (images[20:], texts[20:])
+    for ridge, power in ((0.3, 0.5), (10.0, 2.0)):
+        expected = 0 if constant else textbook_cca(images[:20], texts[:20], ridge, power)(*new)
+        np.testing.assert_allclose(tower_scores(solver.towers(ridge, power), *new), expected, atol=2e-3)
+    validation = find_pairs(open_store(tmp_path / "s.zarr"), [0])[0].take(np.arange(20, 40))
+    ours, theirs = solver.search(validation), cca.Cca.on(opened, pairs).search(validation)
+    assert ours.validation.mrr == pytest.approx(theirs.validation.mrr, abs=1e-3)
 
 
 def test_subspace_iteration_finds_the_leading_components(monkeypatch):

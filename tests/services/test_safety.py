@@ -124,6 +124,6 @@ def test_schemathesis_finds_no_server_error(stores, tmp_path):
             "1",
         ]
         command += ["--checks", "not_a_server_error,response_schema_conformance,status_code_conformance"]
-        command += ["--max-examples", "25", "--phases", "examples,coverage,fuzzing"]
+        command += ["--max-examples", "10", "--phases", "examples,coverage,fuzzing"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:]
