@@ -19,7 +19,8 @@ _METHOD = [
     f"The linear probe is multinomial logistic or ridge regression, with l2 from {linear.LOGISTIC_L2[0]:g} to "
     f"{linear.LOGISTIC_L2[-1]:g} ({linear.RIDGE_L2[0]:g} to {linear.RIDGE_L2[-1]:g} for ridge). The MLP has one layer "
     f"of {mlp.HIDDEN} ReLUs. The margin is the median held-out distance to the nearest decision boundary, in standard "
-    "deviations, negative on the wrong side. The gap is the MLP's score less the linear probe's.",
+    f"deviations, negative on the wrong side, with l2 {linear.MARGIN_L2:g} at every layer. The gap is the MLP's score "
+    "less the linear probe's.",
     "The baseline predicts the training rows' commonest class or their mean. Shuffled is the same probe fitted and "
     "scored on labels permuted within each split. Layer0 is the same probe on the embeddings.",
     "Intervals are 95%, with errors clustered by group. A probe beats a control if its paired lead on held-out rows "
@@ -74,8 +75,8 @@ def _best_sentence(row: Row) -> str:
     beside = {"train_score": "training rows", "shuffled": "shuffled labels", "layer0": "layer 0"}
     beside |= {"control_task": "control task", "word_lookup": "word lookup", "random_weights": "random weights"}
     return (
-        f"On validation rows the best {row['probe']} probe is at layer {row['layer']}. Held out, it scores "
-        f"{row['score']:.3f} [{row['score_low']:.3f}, {row['score_high']:.3f}]; "
+        f"On validation rows the best {'MLP' if row['probe'] == 'mlp' else 'linear probe'} is at layer "
+        f"{row['layer']}. Held out, it scores {row['score']:.3f} [{row['score_low']:.3f}, {row['score_high']:.3f}]; "
         + ", ".join(f"{name} {row[column]:.3f}" for column, name in beside.items() if column in row)
         + "."
     )

@@ -92,8 +92,9 @@ def _fit_and_score(features: Features, plan: Plan, probe: str, layer: int, artef
             artefacts, plan.name(probe, layer), array(features.mean), _on_raw_states(fit, features, examples)
         )
     margins: list[Any] = [None, None]
-    if probe == "linear" and examples.classes:
-        margins = np.quantile(array(_margins(fit.maps[0][0], outputs[test], targets[test])), [0.5, 0.1]).tolist()
+    if fixed := fit.for_margin:
+        distances = _margins(fixed.maps[0][0], fixed.outputs(features.states[test]), targets[test])
+        margins = np.quantile(array(distances), [0.5, 0.1]).tolist()
     train, validation = (
         float(credits(predicted[part], examples.targets[part]).mean()) for part in (examples.fit, examples.validation)
     )

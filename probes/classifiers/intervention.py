@@ -179,7 +179,8 @@ class _Trial:
         """(2, arm, row) KL and logit difference, and (2, row, dim) pooled states before and after the probe's edit."""
         measured, pooled = [], []
         for passes in self.passes():
-            values, states = [], []
+            values: list[Tensor] = []
+            states: list[Tensor] = []
             for arm in chain([None], arms):
                 logits, mean = passes.run(layer, arm)
                 if arm is None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from .examples import Examples
 LOGISTIC_L2 = (10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
 """The objective is the mean loss plus l2 / 2 times the weights' squared norm: scikit-learn's C is 1 / (l2 * rows)."""
 RIDGE_L2 = (1e3, 1e2, *LOGISTIC_L2, 1e-5)
+MARGIN_L2 = 0.01
+"""The margin grows with the strength, so layers are compared at this one."""
 MAX_ITERATIONS = 200
 TOLERANCE = 1e-4
 """A fit ends when its next step promises less than this share of the objective."""
@@ -33,6 +35,7 @@ class Fit:
 
     maps: list[tuple[Tensor, Tensor]]
     l2: float | None = None
+    for_margin: "Fit | None" = None
 
     def outputs(self, states: Tensor) -> Tensor:
         """(row, class) logits, or (row, 1) standardised numbers."""
@@ -100,7 +103,7 @@ def fit_linear(features: Features, examples: Examples) -> Fit:
         return loss(fit.outputs(held), targets[examples.validation])
 
     def hopeless(fit: Fit) -> bool:
-        return bool(tried) and validated(fit) > HOPELESS * min(value for value, _ in tried)
+        return bool(tried) and fit.l2 != MARGIN_L2 and validated(fit) > HOPELESS * min(value for value, _ in tried)
 
     if examples.classes:
         path = logistic_path(features, targets[examples.fit], len(examples.classes), hopeless)
@@ -108,7 +111,8 @@ def fit_linear(features: Features, examples: Examples) -> Fit:
         path = ridge_path(features, targets[examples.fit])
     for fit in path:
         tried.append((validated(fit), fit))
-    return min(tried, key=lambda trial: trial[0])[1]
+    best = min(tried, key=lambda trial: trial[0])[1]
+    return replace(best, for_margin=next(fit for _, fit in tried if fit.l2 == MARGIN_L2)) if examples.classes else best
 
 
 def ridge_path(features: Features, targets: Tensor) -> Iterator[Fit]:

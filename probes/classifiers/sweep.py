@@ -120,7 +120,7 @@ def _plan(
 ) -> Plan:
     lists = [values.tolist() for values in (examples.rows, examples.targets, examples.groups)]
     sizes = examples.fitted, examples.validated
-    run = saved.Run(store.recipe, asked.label, examples.on, pooling, examples.classes, *lists, *sizes)  # type: ignore[call-arg, arg-type]
+    run = saved.Run(store.recipe, asked.label, examples.on, pooling, examples.classes, *lists, *sizes)  # type: ignore[call-arg]
     digest = fingerprint([store.manifest.uid, asked.seed, vars(run) | {"recipe": store.recipe.digest}])[:12]
     saved.save_run(artefacts, digest, run)
     controls = {"shuffled": examples.shuffled(asked.seed)}

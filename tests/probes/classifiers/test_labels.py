@@ -167,3 +167,10 @@ def test_an_interrupted_run_resumes_and_a_lost_probe_is_refitted(store, monkeypa
     os.remove(path)
     probe(store, "kind", **LINEAR)
     assert (len(fits), len(predict(store).rows)) == (2, ROWS)
+
+
+def test_ray_workers_give_the_same_rows(store, tmp_path, request):
+    """Last in this module, which stays attached to Ray."""
+    here = numbers(probe(store, "kind", out=tmp_path / "here"))
+    request.getfixturevalue("ray_cluster")
+    assert np.allclose(numbers(probe(store, "kind")), here, atol=1e-3)
