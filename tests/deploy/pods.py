@@ -103,6 +103,7 @@ class Host(AbstractContextManager):
         return head
 
     def start_workers(self, cluster, head, count, injected=None):
+        head.wait_until(lambda: "Ray runtime started" in head.log.read_text())
         head.wait_until(lambda: listening(head.ports["dashboard-agent-listen-port"]))
         template = cluster["workerGroupSpecs"][0]["template"]
         limits = container(template)["resources"]["limits"]

@@ -12,10 +12,11 @@ import pytest
 import s3fs
 
 from layertap.store import open_store, verify
-from tests import reference, samples
+from tests import reference
 from tests.conftest import free_port, listening, wait_until
 from tests.deploy.charts import container, one, pod_templates, render
 from tests.deploy.pods import Host
+from tests.extractor.test_shards import caption, tar
 
 pytestmark = pytest.mark.timeout(1800, func_only=True)
 
@@ -54,10 +55,10 @@ def identity(minio, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def site(minio, tiny, programs, tmp_path_factory):
-    """An operator's preparations: photos in a bucket, weights on a volume, and values. There is no hub."""
+    """An operator's preparations: shards in a bucket, weights on a volume, and values. There is no hub."""
     folder, prefix, commit = tmp_path_factory.mktemp("site"), f"s3://tests/{secrets.token_hex(4)}", "a" * 40
-    samples.pairs_file(folder / "photos", range(IMAGES))
-    s3fs.S3FileSystem(skip_instance_cache=True).put(str(folder / "photos"), f"{prefix}/photos", recursive=True)
+    shards = {f"{prefix}/shards/{first:02}.tar": tar(range(first, first + 20)) for first in range(0, IMAGES, 20)}
+    s3fs.S3FileSystem(skip_instance_cache=True).pipe(shards)
     cached = folder / "volume/huggingface/hub/models--example--tiny"
     shutil.copytree(tiny("gemma4"), cached / "snapshots" / commit)
     (cached / "refs").mkdir()
@@ -67,7 +68,7 @@ def site(minio, tiny, programs, tmp_path_factory):
         "stores": f"{prefix}/stores",
         "s3": {"endpoint": minio.environment["AWS_ENDPOINT_URL"], "region": "us-east-1"},
         "modelCache": {"claim": "models", "offline": True},
-        "extraction": {"input": f"{prefix}/photos/pairs.csv", "options": options, "workers": {"min": 1}},
+        "extraction": {"input": f"{prefix}/shards/*.tar", "options": options, "workers": {"min": 1}},
     }
     objects = render("values-cpu-trial.yaml", values)
 
@@ -132,7 +133,7 @@ def serving(site, extraction, minio):
 def test_the_job_fills_the_store_from_several_nodes_without_keys(extraction):
     store = open_store(extraction["store"])
     assert "2 replica(s)" in extraction["log"]
-    assert (len(store["images"]), len(store["texts"]), store.layers) == (IMAGES, 2 * IMAGES, [2, 4])
+    assert (len(store["images"]), len(store["texts"]), store.layers) == (IMAGES, IMAGES, [2, 4])
     assert verify(extraction["store"]).ok
     assert (store.recipe.model, store.recipe.prompt) == ("example/tiny", PROMPT)
 
@@ -151,13 +152,13 @@ def test_ray_refuses_a_request_without_its_token(extraction):
 
 def test_the_services_answer_lookups_and_searches(serving, tiny):
     service, model = serving[0].values()
-    route, text = "/v1/stores/trial", samples.sentences(2, 7)[0]
+    route, text = "/v1/stores/trial", caption(7)
     found = model.post(f"{route}/search", json={"text": text, "in": "texts", "layer": 4, "k": 1})
     assert found.status_code == 200, found.text
     query = {"id": found.json()["results"][0]["id"], "layer": 4, "pooling": "last"}
     vectors = service.get(f"{route}/texts/features", params=query).json()["vectors"]
     assert vectors[0] == pytest.approx(reference.text_states(tiny("gemma4"), [text])["last"][4, 0], abs=1e-3)
-    assert len(service.post(f"{route}/search", json={"id": "7.png", "layer": 4, "k": 5}).json()["results"]) == 5
+    assert len(service.post(f"{route}/search", json={"id": "007", "layer": 4, "k": 5}).json()["results"]) == 5
 
 
 def test_prometheus_can_scrape_with_the_monitors_token(serving):
