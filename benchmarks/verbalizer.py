@@ -1,12 +1,13 @@
 """Best-of-K against sampling and re-encoding one candidate at a time, with a store's newest prefix.
 
-    python -m benchmarks.verbalizer STORE [--queries 3] [-k 32]
+    python -m benchmarks.verbalizer STORE [--queries 3] [-k 32] [--generate]
 
-Uses the GPU when there is one, and prints one JSON object. The three ways take turns on each query.
+Uses the GPU when there is one, and prints one JSON object. The ways take turns on each query.
 """
 
 import argparse
 import json
+import sys
 import time
 from collections import Counter
 
@@ -27,13 +28,13 @@ def batched(speaker, vector, draws):
 
 
 def one_at_a_time(speaker, vector, draws):
-    """The same code and the same draws, so the same candidates: oneDNN, a KV cache, no blocks past the layer."""
+    """The same code and the same draws, so the same work: oneDNN, a KV cache, no blocks past the layer."""
     found = [batched(speaker, vector, row[None]) for row in draws]
     return [tokens for (tokens,), _ in found], np.concatenate([states for _, states in found])
 
 
 def with_generate(speaker, vector, draws):
-    """transformers' `generate` and plain forward, as the published code has them. It draws other candidates."""
+    """transformers' `generate` and plain forward. It draws other candidates."""
     backbone, end = speaker.model.backbone, speaker.model.end
     soft, tokens, states = speaker._soft(vector).to(backbone.dtype), [], []
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": TOKENS, "eos_token_id": end, "pad_token_id": end}
@@ -53,13 +54,15 @@ def main():
     parser.add_argument("store")
     parser.add_argument("--queries", type=int, default=3)
     parser.add_argument("-k", type=int, default=32)
+    parser.add_argument("--generate", action="store_true", help="also time transformers' generate")
     options = parser.parse_args()
     store, rng = open_store(options.store), np.random.default_rng(0)
     prefix = load_prefix(store, "plain", None, None, None)
     corpus = Corpus(store, prefix.info.layer, prefix.info.pooling)
     speaker = Speaker(Backbone.of(store.recipe), prefix, TOKENS)
     vectors = corpus.read(corpus.one_a_group(corpus.unseen(prefix.seen), rng)[: options.queries + 1])
-    ways, seconds, tokens, same = (batched, one_at_a_time, with_generate), Counter(), Counter(), 0
+    ways = [batched, one_at_a_time] + [with_generate] * options.generate
+    seconds, tokens, same = Counter(), Counter(), 0
     torch.manual_seed(0)
     for way in ways:
         way(speaker, vectors[:1], np.full((2, TOKENS), 0.3, np.float32))
@@ -70,6 +73,7 @@ def main():
             found[way], _ = way(speaker, vector[None], draws)
             seconds[way.__name__] += time.perf_counter() - began
             tokens[way.__name__] += sum(map(len, found[way]))
+            print(dict(seconds), dict(tokens), file=sys.stderr, flush=True)
         same += sum(ours == theirs for ours, theirs in zip(found[batched], found[one_at_a_time]))
     rows = [
         {"way": name, "seconds_a_query": spent / options.queries, "tokens": tokens[name]}

@@ -72,7 +72,7 @@ class Prefixed:
         """Each row's samples in turn, at temperature 1, without their end token.
 
         `draws` is (row, sample, step): a number from [0, 1) for each token, or `GREEDY`. They alone decide the
-        samples, so a sample does not depend on what shares its batch.
+        samples, so what shares its batch changes a sample only through rounding.
         """
         (rows, count, steps), recipe = draws.shape, self.backbone.recipe
         owners, flat = np.repeat(np.arange(rows), count), draws.reshape(-1, steps)

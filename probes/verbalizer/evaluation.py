@@ -149,6 +149,7 @@ def _generate(trial: _Trial, speaker: Speaker, k: int, rng: np.random.Generator,
     """The shuffled control costs no more samples: each query also scores those that were made for the next one."""
     scorer, count, drafts = trial.pool.scorer, len(trial.rows), trial.chosen[findings.NEAREST]
     texts: list[list[str]] = []
+    progress(0, count)
     own, shuffled, with_own, with_others = np.empty((4, count, 1 + k))
     for part in np.array_split(np.arange(count), -(-count // max(1, _STEP_SAMPLES // (1 + k)))):
         texts += (said := speaker.say(trial.vectors[part], [drafts[query] for query in part], k, rng))
