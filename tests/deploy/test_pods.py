@@ -158,7 +158,8 @@ def test_the_services_answer_lookups_and_searches(serving, tiny):
     query = {"id": found.json()["results"][0]["id"], "layer": 4, "pooling": "last"}
     vectors = service.get(f"{route}/texts/features", params=query).json()["vectors"]
     assert vectors[0] == pytest.approx(reference.text_states(tiny("gemma4"), [text])["last"][4, 0], abs=1e-3)
-    assert len(service.post(f"{route}/search", json={"id": "007", "layer": 4, "k": 5}).json()["results"]) == 5
+    found = service.post(f"{route}/search", json={"id": "007", "from": "images", "layer": 4, "k": 5})
+    assert len(found.json().get("results", [])) == 5, found.text
 
 
 def test_prometheus_can_scrape_with_the_monitors_token(serving):
