@@ -49,9 +49,11 @@ def tables(trials: list[Row], ranks: list[Row]) -> dict[str, list[Row]]:
     positions = []
     for place in sorted({row["list_position"] for row in first + later}):
         rows = [row for row in first + later if row["list_position"] == place]
+        # Words differ more than places do, so a place's control is its own words, where they were not listed.
+        unlisted = (other for row in rows for other in absent if other["word"] == row["word"])
         positions.append(
             {"list_position": place, "trials": len(rows), "held": sum(row["held"] for row in rows)}
-            | {"median_rank": _median(rows), "control_rank": _median(absent)}
+            | {"median_rank": _median(rows), "same_words_when_absent": _median(unlisted)}
         )
     lengths = [
         {"k": k, "measure": measure, "words": float(mean(trial[measure] for trial in trials if trial["k"] == k))}

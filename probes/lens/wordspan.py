@@ -25,7 +25,7 @@ from .words import occurrences
 _COLUMNS = ["k", "order", "held", "co_presence", "false_positives", "controls", "correct", "asked", "ranks", "reply"]
 _CHARTS = [
     Chart("Best rank in the tail, by place in the list", "list_position", "median_rank", [], table="list positions",
-          levels=["control_rank"], log="y"),
+          levels=["same_words_when_absent"], log="y"),
     Chart("Words held, by list length", "k", "words", ["measure"], table="list lengths"),
 ]  # fmt: skip
 
@@ -80,7 +80,7 @@ def span(
         | {"layers": chosen, "max_new": max_new},
         counts={"trials": len(rows), "words": len(forms), "words without a rank": len(unreadable(forms))},
         tables=summary.tables(rows, ranks) | {"ranks": ranks},
-        charts=_CHARTS,
+        charts=_CHARTS if any(word["held"] for word in ranks) else _CHARTS[:1],
         maps=[heat for _, _, heat in records],
     )
     return save_with_maps(report, shelf) if save and shelf else report

@@ -68,7 +68,7 @@ def test_each_trial_equals_a_reading_of_its_conversation_and_the_report_maps_it(
 
 def test_the_summary_shows_a_planted_first_item_effect_and_a_failed_control():
     def ranks(absent):
-        lists = [("a", "b", "c"), ("b", "a", "c")]
+        lists = [("a", "b", "c"), ("c", "a", "b")]
         return [
             {"word": word, "listed": place is not None, "list_position": place, "rank": rank, "held": rank <= 8}
             for words in lists
@@ -78,8 +78,9 @@ def test_the_summary_shows_a_planted_first_item_effect_and_a_failed_control():
     trial = {"k": 2, "held": 1, "co_presence": 1, "co_presence_any_layer": 1, "false_positives": 0}
     trials = [trial | {"correct": True, "others_named": named} for named in (0, 1)]
     places = summary.tables(trials, ranks(900))["list positions"]
-    assert [(row["median_rank"], row["held"], row["control_rank"]) for row in places] == [(2, 2, 900), (50, 0, 900)]
+    assert [(row["median_rank"], row["held"]) for row in places] == [(2, 2), (50, 0)]
+    assert [row["same_words_when_absent"] for row in places] == [900, 900]
     sound, failed = (" ".join(summary.findings("m", "logit", trials, ranks(absent))) for absent in (900, 1))
-    assert "2 of 2 words rank better when first" in sound
+    assert "1 of 1 words rank better when first" in sound
     assert "2 of 2 replies contain the asked word; 1 name no other" in sound
     assert ("no evidence" in sound, "no evidence" in failed) == (False, True)
