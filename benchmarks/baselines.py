@@ -10,14 +10,13 @@ TURN = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text":
 
 
 class Loops:
-    def __init__(self, model, processor):
-        self.model, self.processor = model, processor
+    def __init__(self, model, processor, max_tokens=512):
+        self.model, self.processor, self.max_tokens = model, processor, max_tokens
         self.tokenizer = getattr(processor, "tokenizer", processor)
 
     def _tokens(self, texts):
-        return [
-            [self.tokenizer.bos_token_id, *ids] for ids in self.tokenizer(texts, add_special_tokens=False).input_ids
-        ]
+        rows = self.tokenizer(texts, add_special_tokens=False).input_ids
+        return [[self.tokenizer.bos_token_id, *ids][: self.max_tokens] for ids in rows]
 
     def _padded(self, rows):
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)

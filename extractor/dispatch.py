@@ -145,7 +145,7 @@ class Dispatcher:
         self._slots.remove(slot)
         self.queue.extendleft(reversed(slot.running.values()))
         self._losses += 1
-        if self._losses >= MAX_LOSSES * (len(self._slots) + 1):
+        if self._losses >= MAX_LOSSES * self.replicas:
             raise PlanError(f"Replicas died {self._losses} times without finishing a block. The last: {error}")
         self.restarts += 1
 

@@ -24,7 +24,7 @@ _FILES_AHEAD = 256
 
 def read_part(url: str | os.PathLike[str], options: Options, unreadable: Sequence[str]) -> Dataset:
     """One file's rows, less the groups that the model cannot read, with their images located."""
-    dataset = read_input(url, options).without(*unreadable)
+    dataset = read_input(url, options, may_be_empty=True).without(*unreadable)
     locate_images(dataset, url, options.images)
     return dataset
 
@@ -59,9 +59,9 @@ class Intake:
             # Their rows may be waiting for work, which must not start from what the files held before.
             changed = [url for url in stale if url in self._known]
             self._unread.extend([*changed, *(url for url in stale if url not in self._known)])
-            for _ in changed:
+            for start in range(0, len(changed), _FILES_AHEAD):
                 self._read_ahead()
-                self._take(1, strict=False)
+                self._take(min(_FILES_AHEAD, len(changed) - start), strict=False)
             self._read_ahead()
         return places
 

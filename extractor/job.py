@@ -85,7 +85,7 @@ class _Job:
     def __init__(self, source: str | os.PathLike[str], store: Any, settings: Settings, pool: Executor) -> None:
         self.settings, self.parts, self.pool = settings, find_parts(source), pool
         self.options = Options(**{option.name: getattr(settings, option.name) for option in fields(Options)})
-        self.dataset: Dataset = pool.submit(read_input, self.parts[0], self.options).result()
+        self.dataset = self._read_first()
         """The first file's rows."""
         self.stored = manifest.load(connect(store)) if store else None
         recipe = self.stored.recipe if self.stored else None
@@ -101,6 +101,14 @@ class _Job:
         kept = self.stored.layers if self.stored else []
         asked = settings.layers if settings.layers is not None else kept or "all"
         self.layers = sorted({*kept, *parse_layers(asked, self.architecture.depth)})
+
+    def _read_first(self) -> Dataset:
+        """Some writers leave empty files among their parts."""
+        while True:
+            read = partial(read_input, may_be_empty=len(self.parts) > 1)
+            if (dataset := self.pool.submit(read, self.parts[0], self.options).result()).groups:
+                return dataset
+            del self.parts[0]
 
     def _keep_readable(self) -> None:
         reads = {"images": self.architecture.reads_images}
@@ -210,11 +218,13 @@ def extract(
                 run.add(backlog.take(final=intake.finished))
             return not intake.finished
 
-        if intake.finished and run.queue:
+        if not intake.finished:
+            plan = job.plan(hardware, rows := backlog.unfinished() | rows, job.layers[-1])
+        elif run.queue:
             plan = job.plan(hardware, rows := run.totals, max(max(block.layers) for block in run.queue))
             plan = replace(plan, replicas=min(plan.replicas, len(run.queue)))
         if run.queue or not intake.finished:
-            run.run(*_replicas(plan, recipe, frozenset({*rows, *run.totals}), settings.replicas, stack), feed)
+            run.run(*_replicas(plan, recipe, frozenset(rows), settings.replicas, stack), feed)
         writer.commit()
         seconds = time.monotonic() - run.began if run.began else 0.0
     return Extraction(

@@ -2,9 +2,9 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager
 from typing import Any
 
 import fsspec
@@ -80,6 +80,18 @@ def hashes(urls: Sequence[str]) -> list[str]:
     return ["unreadable" if isinstance(file, InputError) else content_hash(file[0]) for file in files]
 
 
+@contextmanager
+def _looking(url: str) -> Iterator[None]:
+    """A file that cannot be had is its own row's fault. A protocol or credentials that do not work are the input's."""
+    try:
+        yield
+    except OSError:
+        pass
+    except Exception as error:
+        if not url.startswith("http"):
+            raise InputError(f"Cannot read {url}: {error or type(error).__name__}") from error
+
+
 def stamps(urls: Sequence[str]) -> list[str | None]:
     """Each file's stamp now, or None if it cannot be found. Well-used folders are listed once."""
     folders: dict[str, list[str]] = defaultdict(list)
@@ -91,12 +103,12 @@ def stamps(urls: Sequence[str]) -> list[str | None]:
             folders[posixpath.dirname(url)].append(url)
     for folder, members in folders.items():
         if len(members) >= _WORTH_LISTING and "::" not in folder and not folder.startswith("http"):
-            with suppress(OSError):
+            with _looking(folder):
                 fs, path = _open(folder)
                 found |= {f"{folder}/{posixpath.basename(i['name'])}": _stamp(i) for i in fs.ls(path, detail=True)}
 
     def one(url: str) -> str | None:
-        with suppress(OSError):
+        with _looking(url):
             fs, path = _open(url)
             return _stamp(fs.info(path))
         return None

@@ -48,6 +48,12 @@ class Backlog:
         self._writer, self._among, self._only = writer, among, only
         self._given: Counter[str] = Counter()
 
+    def unfinished(self) -> dict[str, int]:
+        """How many rows lack states, in each group that has any such, whether given or held back."""
+        writer = self._writer
+        counts = {group: int((~writer.done(group, writer.layers)).sum()) for group in writer.tables}
+        return {group: count for group, count in counts.items() if count and self._only in (None, group)}
+
     def take(self, *, final: bool) -> list[Work]:
         """Until the `final` call, a block that is not full is held back: two tasks must never write one shard."""
         work: list[Work] = []

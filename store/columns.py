@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -93,7 +94,7 @@ def read_chunk(objects: Objects, key: str, kind: Kind, size: int = COLUMN_ROWS) 
     try:
         buffer = zarr.core.buffer.cpu.Buffer.from_bytes(data)
         return np.asarray(_chunk({"c/0": buffer}, kind, size)[:], object if kind == "string" else kind)
-    except (ValueError, RuntimeError):
+    except (ValueError, RuntimeError, OSError):
         raise DamagedError(key, "damaged") from None
 
 
@@ -102,7 +103,8 @@ def chunks(rows: int) -> range:
 
 
 def read_column(objects: Objects, group: str, column: str, kind: Kind, rows: int) -> NDArray[Any]:
-    parts = [read_chunk(objects, chunk_key(group, column, chunk), kind) for chunk in chunks(rows)]
+    with ThreadPoolExecutor(8) as pool:
+        parts = list(pool.map(lambda chunk: read_chunk(objects, chunk_key(group, column, chunk), kind), chunks(rows)))
     return np.concatenate([cast([], kind), *parts])[:rows].copy()
 
 

@@ -14,6 +14,8 @@ FILLS: dict[Kind, Any] = {"string": "", "int64": 0, "float64": "NaN", "bool": Fa
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
+_ZSTD = {"name": "zstd", "configuration": {"level": 1, "checksum": False}}
+_GZIP = {"name": "gzip", "configuration": {"level": 1}}
 
 
 def shard_key(group: str, pooling: str, layer: int, block: int) -> str:
@@ -53,7 +55,8 @@ def states_array(layers: int, rows: int, width: int, shard_rows: int) -> dict[st
 
 def vector_array(length: int, chunk: int, kind: Kind, axis: str = "row") -> dict[str, Any]:
     serializer = {"name": "vlen-utf8", "configuration": {}} if kind == "string" else _BYTES
-    codecs = [serializer, {"name": "zstd", "configuration": {"level": 1, "checksum": False}}, _CRC]
+    # A column of integers is rewritten as floats when it must be. Read as the other type, its chunks must fail.
+    codecs = [serializer, _GZIP if kind == "float64" else _ZSTD, _CRC]
     return _array([length], [chunk], kind, FILLS[kind], codecs, [axis])
 
 

@@ -19,11 +19,12 @@ from .recipe import content_hash
 PRIVATE = "_layertap"
 ABSENT = "absent"
 """The tag of an object that does not exist."""
+_PATIENT_RETRIES = 7
 
 
 class Objects(ABC):
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, *, patient: bool = False) -> None:
+        self.url, self.patient = url, patient
 
     def get(self, key: str, start: int | None = None, end: int | None = None) -> bytes | None:
         """The object's bytes, or None if there is no such object."""
@@ -167,7 +168,8 @@ class S3(Remote):
     def fs(self) -> Any:
         import s3fs
 
-        patience = {"connect_timeout": 5, "read_timeout": 60, "retries": {"max_attempts": 1}}
+        retries = {"max_attempts": _PATIENT_RETRIES if self.patient else 1, "mode": "standard"}
+        patience = {"connect_timeout": 5, "read_timeout": 60, "retries": retries}
         return s3fs.S3FileSystem(
             use_listings_cache=False, skip_instance_cache=True, config_kwargs=patience | {"max_pool_connections": 64}
         )
@@ -238,13 +240,16 @@ def _closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def connect(url: str | os.PathLike[str] | Objects) -> Objects:
-    """The objects at a path or a file://, s3://, http:// or https:// URL. Nothing is contacted yet."""
+def connect(url: str | os.PathLike[str] | Objects, *, patient: bool = False) -> Objects:
+    """The objects at a path or a file://, s3://, http:// or https:// URL. Nothing is contacted yet.
+
+    A `patient` S3 client backs off and retries for about half a minute; any other fails at once.
+    """
     if isinstance(url, Objects):
         return url
     scheme, _, rest = os.fspath(url).rpartition("://")
     if scheme in ("", "file") and rest:
         return Folder(os.path.abspath(os.path.expanduser(rest)))
     if scheme in ("s3", "http", "https") and rest.strip("/"):
-        return (S3 if scheme == "s3" else Http)(f"{scheme}://{rest.rstrip('/')}")
+        return (S3 if scheme == "s3" else Http)(f"{scheme}://{rest.rstrip('/')}", patient=patient)
     raise InputError(f"{os.fspath(url)!r} cannot hold a store: give a folder, an s3:// URL or an http(s):// URL.")

@@ -16,10 +16,10 @@ from .errors import DamagedError, InputError, NotFoundError, NotReadyError
 from .layout import ROOT, states_array
 from .manifest import POOLINGS, Manifest
 from .objects import Objects, connect
-from .shards import Block, States
+from .shards import Block, States, at_once
 from .thumbnails import read_thumbnail
 
-_READERS = 4
+_SPARSE = 16
 # A failed ranged read is retried as a whole-object read, which reports the cause; it need not persist itself.
 _IMPATIENT = {"max_retries": 1, "initial_delay": "20ms", "max_delay": "100ms"}
 
@@ -80,6 +80,7 @@ class Collection:
         self.width = state.recipe.width
         self._objects, self._state, self._group = objects, state, state.groups[name]
         self.shard_rows = self._group.shard_rows
+        self.at_once = at_once(self.shard_rows, self.width)
         self.columns = ["status", *self._group.columns]
         self._done: dict[int | None, NDArray[np.bool_]] = {}
         self._arrays: dict[str, Any] = {}
@@ -169,7 +170,7 @@ class Collection:
         states = np.empty((len(wanted), self.width), np.float32)
         blocks = wanted // self.shard_rows
         # Fetching a whole shard beats ranged reads once a good part of it is wanted.
-        sparse = np.bincount(blocks)[blocks] * 16 < self.shard_rows
+        sparse = np.bincount(blocks)[blocks] * _SPARSE < self.shard_rows
         if sparse.any() and (picked := self._pick(layer, pooling, wanted[sparse])) is not None:
             states[sparse], blocks[sparse] = picked, -1
         order = np.argsort(blocks, kind="stable")
@@ -180,9 +181,32 @@ class Collection:
             states[places] = whole[wanted[places] % self.shard_rows]
 
         if len(order):
-            with ThreadPoolExecutor(_READERS) as pool:
+            with ThreadPoolExecutor(self.at_once) as pool:
                 list(pool.map(fill, np.split(order, np.flatnonzero(np.diff(blocks[order])) + 1)))
         return states
+
+    def read_layers(
+        self,
+        layers: Sequence[int],
+        pooling: str = "mean",
+        *,
+        rows: ArrayLike | slice | None = None,
+        ids: Sequence[str] | None = None,
+    ) -> States:
+        """(layer, row, dim): `read` at each of `layers`, fetched together."""
+        wanted = [self.select(layer, pooling, rows, ids) for layer in layers]
+        states = np.empty((len(layers), len(wanted[0]) if layers else 0, self.width), np.float32)
+
+        def fill(at: int) -> None:
+            states[at] = self.read(layers[at], pooling, rows=wanted[at])
+
+        with ThreadPoolExecutor(self.layers_at_once(states.shape[1])) as pool:
+            list(pool.map(fill, range(len(layers))))
+        return states
+
+    def layers_at_once(self, rows: int) -> int:
+        """A read of many rows fetches several shards at once by itself."""
+        return max(1, at_once(max(1, rows * _SPARSE), self.width) // max(1, rows // self.shard_rows))
 
     def select(
         self, layer: int, pooling: str, rows: ArrayLike | slice | None, ids: Sequence[str] | None

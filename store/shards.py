@@ -20,11 +20,16 @@ States = NDArray[np.float32]
 KEPT_BITS = 10
 """Mantissa bits kept of a reduced-precision model's states: bfloat16 itself has 7."""
 _OBJECT = "c/0/0/0"
-_WRITERS = 8
+_BYTES_IN_FLIGHT = 2**27
 
 
 def checksum(states: States) -> int:
     return google_crc32c.value(states.tobytes())
+
+
+def at_once(rows: int, width: int) -> int:
+    """How many shards of that size to move together: small ones wait on latency, and large ones fill memory."""
+    return min(32, max(4, _BYTES_IN_FLIGHT // (4 * rows * width)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Block:
         """
         layers = sorted({layer for _, states in parts for layer in states})
         fence.check()
-        with ThreadPoolExecutor(_WRITERS) as pool:
+        with ThreadPoolExecutor(at_once(self.size, self.width)) as pool:
             records = pool.map(lambda layer: self._write_layer(fence, layer, parts, rounded), layers)
             return {layer: record for layer, record in zip(layers, records) if record}
 

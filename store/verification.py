@@ -33,7 +33,7 @@ def verify(url: str | os.PathLike[str]) -> Verification:
     store = open_store(url)
     behind = _behind(store)
     checks = [*_checks(store), *([] if behind else _derived_checks(store))]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(min([32, *(group.at_once for group in store.collections.values())])) as pool:
         faults = [fault for fault in pool.map(_attempt, checks) if fault]
     keys = [fault["object"] for fault in faults]
     if keys != reported_damage(store.objects):

@@ -32,7 +32,7 @@ def open_writer(url: str | os.PathLike[str], recipe: Recipe) -> Iterator["Writer
     names = [] if isinstance(objects, Http) else objects.names()
     if names and PRIVATE not in names:
         raise InputError(f"{objects.url} holds other files ({names[0]}); a new store needs a new or empty place.")
-    lease = Lease(objects)
+    lease = Lease(objects := connect(url, patient=True))
     try:
         writer = Writer(objects, lease, recipe)
         try:
@@ -240,5 +240,5 @@ class Writer:
             self.fence.put(layout.ROOT, root)
 
     def _put_all(self, objects: Iterable[tuple[str, bytes]]) -> None:
-        with ThreadPoolExecutor(8) as pool:
+        with ThreadPoolExecutor(32) as pool:
             list(pool.map(lambda pair: self.fence.put(*pair), objects))

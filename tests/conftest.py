@@ -14,6 +14,7 @@ from hypothesis import settings
 
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "MINIO_UPDATE": "off", "MINIO_CALLHOME_ENABLE": "off"}
 os.environ |= {"MINIO_BROWSER": "off"}
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}  # spinning threads would starve other tests
 os.environ.pop("RAY_ADDRESS", None)
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("quick")

@@ -58,7 +58,8 @@ def assemble(table: Columns, options: Options) -> Dataset:
     ids, names = _strings(table, id_, required=True), _strings(table, image)
     places = _Places(table)
     # An id column is the images' if it tells them apart exactly, and the texts' unless it repeats with its image.
-    ids_name_images = bool(ids and names) and (not text or len({*zip(ids, names)}) == len({*ids}) == len({*names}))
+    links = {(id_, name) for id_, name in zip(ids, names) if name}
+    ids_name_images = bool(ids and names) and (not text or all(len({*side}) == len(links) for side in zip(*links)))
     image_ids = _strings(table, own_image_id) or (ids if ids_name_images else names)
     dataset = Dataset()
     if image:

@@ -70,17 +70,20 @@ def _align(sentence: _Sentence) -> tuple[str, list[int]]:
 
 def read_conllu(place: Place, options: Options) -> Dataset:
     """The words of a multi-word token divide its characters if they spell it, and else each take all of them."""
-    dataset, sentence_lines, word_lines = Dataset(limited=True), [], []
+    dataset, sentence_lines, word_lines, document = Dataset(limited=True), [], [], ""
     for sentence in islice(_sentences(place, options.encoding), options.limit):
         text, starts = _align(sentence)
         id_ = sentence.comments.get("sent_id") or f"{place.name}:{sentence.line}"
-        dataset.texts.add(id_, text)
+        document = sentence.comments.get("newdoc id") or (id_ if "newdoc" in sentence.comments else document)
+        dataset.texts.add(id_, text, document=document)
         sentence_lines.append(f"{place.name}, line {sentence.line}")
         for token, start in zip(sentence.tokens, starts):
             divided = "".join(cells["word"] for _, cells in token.words) == token.form
             for line, cells in token.words:
                 end = start + len(cells["word"] if divided else token.form)
-                labels = {name: "" if cells[name] == "_" else cells[name] for name in _FIELDS[2:8]}
+                labels = {name: "" if cells[name] == "_" else cells[name] for name in _FIELDS[2:8]} | {
+                    "document": document
+                }
                 labels["head"] = int(cells["head"]) if cells["head"].isdecimal() else None  # type: ignore[assignment]
                 dataset.words.add(
                     f"{id_}:{cells['index']}", text, id_, word=cells["word"], start=start, end=end, **labels

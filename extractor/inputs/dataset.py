@@ -100,5 +100,5 @@ def join(datasets: Sequence[Dataset], names: Sequence[str]) -> Dataset:
         try:
             setattr(whole, group, rows.distinct(places) if len(datasets) > 1 else rows)
         except InputError as error:
-            raise InputError(f"{error} --id-prefix '{{file}}/' keeps the files' ids apart.") from None
+            raise InputError(f"{error} --id-prefix '{{folder}}/{{file}}/' keeps the files' ids apart.") from None
     return whole

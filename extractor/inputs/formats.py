@@ -21,6 +21,7 @@ _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".json": "json", ".js
 _BY_SUFFIX |= {".parquet": "parquet", ".pq": "parquet", ".conllu": "conllu", ".tar": "tar", ".tgz": "tar"}
 _UNREAD = (".xlsx", ".xls", ".ods", ".npz", ".zip", ".pdf", ".docx")
 _SAMPLED_IMAGES = 64
+_UNDECODED = re.compile("[\udc80-\udcff]")
 MAX_PARTS = 1_000_000
 
 
@@ -42,7 +43,7 @@ def find_parts(url: str | os.PathLike[str]) -> list[str]:
     return next(filter(None, shards), found)
 
 
-def read_input(url: str | os.PathLike[str], options: Options | None = None) -> Dataset:
+def read_input(url: str | os.PathLike[str], options: Options | None = None, *, may_be_empty: bool = False) -> Dataset:
     """The rows of a file or folder. Raises `InputError`, naming the line, if it is malformed."""
     options, place = options or Options(), Place(url)
     if options.only not in (None, *POOLINGS):
@@ -54,9 +55,11 @@ def read_input(url: str | os.PathLike[str], options: Options | None = None) -> D
         _limit(dataset, options.limit)
     if options.only:
         dataset = dataset.without(*POOLINGS.keys() - {options.only})
-    if not dataset.groups:
+    if not dataset.groups and not may_be_empty:
         raise InputError(f"{place} has no {options.only or 'rows'}.")
-    if prefix := options.id_prefix.replace("{file}", place.name):
+    for id_ in filter(_UNDECODED.search, dataset.images.ids or dataset.texts.ids):
+        raise InputError(f"{place}: the name {id_!a} is not UTF-8. Rename that file.")
+    if prefix := options.id_prefix.replace("{file}", place.name).replace("{folder}", place.parent.name):
         for rows in dataset.groups.values():
             rows.ids = [prefix + id_ for id_ in rows.ids]
             rows.owners = [id_ and prefix + id_ for id_ in rows.owners]

@@ -30,6 +30,10 @@ def read_parquet(place: Place, options: Options) -> tuple[Columns, str | None]:
         if f"{column}.path" in leaves:
             paths = [cell and cell["path"] for cell in parquet.read([f"{column}.path"])[0].to_pylist()]
     values[column] = _members(place, parquet.metadata, column, leaves.index(leaf), paths)
+    if key := table.find(["image_id"]):  # a row for each caption repeats its image
+        first: dict[str, str] = {}
+        pairs = zip(values[key], values[column])
+        values[column] = [url if id_ is None else first.setdefault(str(id_), url) for id_, url in pairs]
     if not table.find([options.id_column or IDS[0], "image_id"]):
         named = all(paths) and len(set(paths)) == len(paths)
         values["image_id"] = paths if named else [f"{place.name}:{line}" for line in table.lines]

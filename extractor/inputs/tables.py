@@ -5,7 +5,9 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -63,8 +65,10 @@ def find_header(text: str, known: Collection[str], preferred: str = ",", least: 
                 found.append((named, number, delimiter, sum(map(bool, cells))))
     if not found:
         return None
-    # A title can be a single known word, such as "Captions"; the header below it then names more.
-    return max(found, key=lambda candidate: (candidate[0], candidate[3] > 1, -candidate[1]))[1:]
+    # A title can hold a known word, such as "Captions". The header below it then names more, and has another width.
+    first = max(found, key=lambda candidate: (-candidate[1], candidate[0], candidate[3]))
+    others = [candidate for candidate in found if candidate[3] != first[3]]
+    return max([first, *others], key=lambda candidate: (candidate[0], candidate[3] > 1, -candidate[1]))[1:]
 
 
 def read_delimited(place: Place, text: str, known: Collection[str]) -> Columns:
@@ -74,13 +78,19 @@ def read_delimited(place: Place, text: str, known: Collection[str]) -> Columns:
             f"{place.name}, line 1: no header names any of the columns {', '.join(known)}. Add a header, or name "
             f"the columns (--text-column, --image-column, --languages). The file starts: {text[:80]!r}"
         )
-    start, delimiter, _ = header
+    start, delimiter, width = header
+    parse = partial(_parse, place, text, start, delimiter)
+    if delimiter != "\t":
+        return parse(csv.QUOTE_MINIMAL)
+    # Most TSV writers never quote. Then a stray quote is an error, or else joins lines that are each a whole row.
     try:
-        return _parse(place, text, start, delimiter, csv.QUOTE_MINIMAL)
+        quoted = parse(csv.QUOTE_MINIMAL)
     except _QuoteError:
-        if delimiter != "\t":
-            raise
-        return _parse(place, text, start, delimiter, csv.QUOTE_NONE)  # most TSV writers never quote
+        return parse(csv.QUOTE_NONE)
+    if width > 1 and any("\n" in cell for cells in quoted.values.values() for cell in cells):
+        with suppress(InputError):
+            return parse(csv.QUOTE_NONE)
+    return quoted
 
 
 class _QuoteError(InputError):

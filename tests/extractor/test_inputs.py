@@ -164,7 +164,7 @@ def test_a_folder_of_images_reads_alike_from_disk_and_from_a_zip(tmp_path):
         assert (dataset.texts.ids, dataset.texts.contents) == (["cats/a.txt:1", "cats/a.txt:2"], ["one", "two"])
         from layertap.extractor import sources
 
-        assert [sources.read(source)[0] for source in dataset.images.contents] == [image, image]
+        assert [sources.fetch(source)[0][0] for source in dataset.images.contents] == [image, image]
 
 
 def test_translations_come_from_aligned_files_or_columns(tmp_path):
@@ -203,3 +203,21 @@ def test_any_text_survives_a_csv_writer(tmp_path_factory, texts, delimiter):
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     assert read(tmp_path_factory.mktemp("csv"), "a.csv", buffer.getvalue()).texts.contents == [t.strip() for t in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "texts"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"Stop\n2\ta cat\n3\tof 27"\n', ['"Stop', "a cat", 'of 27"']),
+        ("a.tsv", 'id\ttext\n1\t"two\nlines"\n', ["two\nlines"]),
+        ("a.csv", "sentence,from,to\none,audio,audio\ntwo,image,text\n", ["one", "two"]),
+    ],
+)
+def test_no_row_vanishes_into_a_quote_or_a_false_header(tmp_path, name, saved, texts):
+    (tmp_path / name).write_text(saved)
+    assert read_input(tmp_path / name).texts.contents == texts
+
+
+def test_rows_without_an_image_do_not_change_the_other_images_ids(tmp_path):
+    (tmp_path / "a.csv").write_text("id,image,text\n1,a.jpg,x\n2,,y\n3,,z\n")
+    assert read_input(tmp_path / "a.csv").images.ids == ["1"]

@@ -80,7 +80,7 @@ def test_a_rerun_reads_only_the_shards_that_are_new_or_changed(tiny, tmp_path, m
     (tmp_path / "in/04.tar").write_bytes(tar([12]))
     read, original = [], intake.read_input
     monkeypatch.setattr(
-        intake, "read_input", lambda url, options: read.append(Path(url).name) or original(url, options)
+        intake, "read_input", lambda url, *rest, **more: read.append(Path(url).name) or original(url, *rest, **more)
     )
     assert extract(tmp_path / "in", tmp_path / "store").computed == {"images": 1, "texts": 1}
     assert sorted(read) == ["02.tar", "04.tar"]
@@ -116,3 +116,17 @@ def test_a_shard_rewritten_after_it_was_indexed_never_gives_another_image(tiny, 
     assert [failure["error"].split(".tar ")[1] for failure in result.failures] == [
         "has changed since it was indexed"
     ] * 3
+
+
+def test_empty_parts_are_passed_over_and_held_back_images_get_their_new_layers(tiny, tmp_path):
+    write_shards(tmp_path / "in", tar, count=1)
+    extract(tmp_path / "in", tmp_path / "store", model=tiny("gemma3"), layers=[1])
+    for index, texts in enumerate([[], ["a dog"], [], ["a cat"]]):
+        pq.write_table(pa.table({"text": pa.array(texts, pa.string())}), tmp_path / f"{index}.parquet")
+    assert extract(tmp_path / "*.parquet", tmp_path / "store", layers=[2]).computed == {"images": 3, "texts": 5}
+
+
+def test_a_row_for_each_caption_gives_its_embedded_image_once(tmp_path):
+    pq.write_table(pa.table({"image_id": [7, 7], "image": [image(0)] * 2, "caption": ["a", "b"]}), tmp_path / "a.pq")
+    dataset = intake.read_input(tmp_path / "a.pq")
+    assert (dataset.images.ids, dataset.texts.owners) == (["7"], ["7", "7"])

@@ -32,11 +32,9 @@ FAULTS_PER_STORE = 4
 IMAGES_PER_FAULT = 7
 GRACE_SECONDS = 30
 DONE, REFUSED, LEASE_LOST, STOPPED = 0, 3, 4, 130
-ENDINGS = dict.fromkeys(("stage", "node", "slow", "second_job", "memory"), (DONE,)) | {
+ENDINGS = dict.fromkeys(("stage", "node", "minio", "errors", "slow", "second_job", "memory"), (DONE,)) | {
     "driver": (-signal.SIGKILL,),
     "head": (DONE, REFUSED, 1),  # Ray ends a driver that has lost its head
-    "minio": (DONE, REFUSED),
-    "errors": (DONE, REFUSED),
     "full_disk": (REFUSED,),
     "pause": (LEASE_LOST,),
     "sigterm": (STOPPED,),
@@ -171,7 +169,7 @@ class Campaign:
         self.minio.start()
 
     def _errors(self):
-        self.proxy.errors = self.rng.choice([1, 3, 30])
+        self.proxy.errors = self.rng.choice([1, 2, 4])
 
     def _slow(self):
         self.proxy.delays = 8

@@ -1,6 +1,7 @@
 """A Ray cluster of several nodes on loopback, whose parts can be killed."""
 
 import os
+import tempfile
 from contextlib import suppress
 
 import psutil
@@ -13,9 +14,12 @@ class Nodes:
         """`patch` is a `MonkeyPatch`. Ray asks the clouds' metadata services unless its HOME has this file."""
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = LOOPBACK | {"HOME": str(home), "RAY_gcs_rpc_server_reconnect_timeout_s": "10"}
+        self.environment["RAY_worker_niceness"] = "0"  # or stages starve on a busy machine
         self._patch, self.cluster = patch, None
 
     def start(self):
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # short, as Ray keeps sockets there
+        self.environment["RAY_TMPDIR"] = self._scratch.name
         for name, value in self.environment.items():
             self._patch.setenv(name, value)
         import ray
@@ -55,4 +59,5 @@ class Nodes:
         if self.cluster:
             self.kill(self.cluster.list_all_nodes())
             self.cluster.global_state.disconnect()
+            self._scratch.cleanup()
             self.cluster = None

@@ -10,7 +10,7 @@ import pytest
 import xarray
 
 from layertap.store import Recipe, import_states, lease, open_store, verify
-from layertap.store.errors import LeaseError, NotFoundError, StorageError
+from layertap.store.errors import DamagedError, LeaseError, NotFoundError, StorageError
 from layertap.store.objects import Folder, connect
 from layertap.store.writer import open_writer
 from tests.store.test_contract import arrays
@@ -135,3 +135,15 @@ def test_a_crash_at_any_write_keeps_committed_rows_and_a_rerun_completes(tmp_pat
         assert verify(url).ok
         assert np.array_equal(xarray.open_zarr(url, group="texts")["mean"][1], expected)
     assert survived > 30
+
+
+def test_a_column_that_changes_type_is_never_read_as_the_old_one(tmp_path):
+    import_states(arrays(range(2), label=[1, 2]), tmp_path)
+    with open_writer(tmp_path, RECIPE) as writer:
+        writer.tables["texts"].upsert(["new"], {"label": [2.5]})
+        for key, data in writer.tables["texts"].stale_chunks():  # a commit that is cut off before its marker
+            writer.fence.put(key, data)
+    with pytest.raises(DamagedError, match="texts/label"):
+        open_store(tmp_path)["texts"].column("label")
+    import_states(arrays(range(2, 3), label=[2.5]), tmp_path)
+    assert open_store(tmp_path)["texts"].column("label").tolist() == [1, 2, 2.5]
