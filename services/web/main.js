@@ -93,6 +93,6 @@ start(async () => {
   setOptions($("store"), names);
   $("store").value = names.find((name) => `#${encodeURIComponent(name)}` === location.hash) ?? names[0];
   $("start-profile").disabled = !service.may_write;
-  if (!service.model_loaded) $("text").placeholder = "Typing and photos need --load-model; click a row below instead";
+  if (!service.model_loaded) $("text").placeholder = "Typing needs --load-model; click a row below";
   await openStore();
 });
