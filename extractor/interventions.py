@@ -14,6 +14,7 @@ from ..store.recipe import content_hash
 from . import archives, pictures, sources
 from .backbone import Backbone
 from .frontend import render_chat
+from .onednn import fast_linears
 from .packing import Item
 
 BATCH_TOKENS = 1024
@@ -138,6 +139,7 @@ class Passes:
 
         with (
             backbone.lock,
+            fast_linears(backbone.model),
             backbone.editing(layer, edit),
             backbone.editing(backbone.recipe.depth, finish),
             backbone.decoder.register_forward_pre_hook(remember, with_kwargs=True),
