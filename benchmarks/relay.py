@@ -1,8 +1,9 @@
-"""A TCP relay in front of a server, through which an outage can be staged without touching the server."""
+"""A TCP relay in front of a server, to stage an outage or add delay without touching the server."""
 
 import socket
 import socketserver
 import threading
+import time
 from contextlib import suppress
 
 
@@ -11,9 +12,9 @@ class Relay(socketserver.ThreadingTCPServer):
 
     daemon_threads, request_queue_size = True, 256
 
-    def __init__(self, target):
+    def __init__(self, target, delay=0):
         super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
-        self.target, self.state, self._changed = target, "up", threading.Condition()
+        self.target, self.delay, self.state, self._changed = target, delay, "up", threading.Condition()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def become(self, state):
@@ -34,5 +35,7 @@ class Relay(socketserver.ThreadingTCPServer):
                     self._changed.wait_for(lambda: self.state != "silent")
                 if self.state == "reset":
                     break
+                if self.delay and data.startswith(b"HTTP/1.1 ") and not data.startswith(b"HTTP/1.1 100"):
+                    time.sleep(self.delay)
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)

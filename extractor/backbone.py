@@ -36,6 +36,8 @@ class Backbone:
             raise ModelError("This runs the model's own forward pass, which has no fp8: use a bfloat16 store.")
         devices = "auto" if hardware.kind == "cuda" else {"": "cpu"}
         self.model = loading.from_checkpoint(heads[type(config)], folder, recipe, devices)
+        if hardware.kind == "cuda" and not all(weight.is_cuda for weight in self.model.parameters()):
+            raise ModelError(f"{recipe.model} does not fit in the free memory of this machine's GPUs.")
         self.frontend = Frontend(folder, architecture, recipe)
         self.tokenizer = self.frontend.tokenizer
         base = self.model.base_model
@@ -58,10 +60,16 @@ class Backbone:
         return cls(checkpoint.inherit(stored))
 
     def logits(self, normed: Tensor) -> Tensor:
-        """(..., dim) states that have been through the final norm, to float32 logits with the model's soft cap."""
+        """(..., dim) states that have been through the final norm, to logits as the model computes them, as float32."""
         head = self.model.get_output_embeddings()
-        logits = head(normed.to(head.weight)).float()
-        cap = getattr(self.architecture.text, "final_logit_softcapping", None)
+        return self.after_head(head(normed.to(head.weight)).float())
+
+    def after_head(self, logits: Tensor) -> Tensor:
+        """Cohere's and Granite's scale, and Gemma's soft cap. Overwrites `logits`."""
+        text = self.architecture.text
+        if (scale := (getattr(text, "logit_scale", 1) or 1) / getattr(text, "logits_scaling", 1)) != 1:
+            logits.mul_(scale)
+        cap = getattr(text, "final_logit_softcapping", None)
         return logits.div_(cap).tanh_() * cap if cap else logits
 
     @contextmanager

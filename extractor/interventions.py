@@ -16,6 +16,7 @@ from .backbone import Backbone
 from .frontend import render_chat
 from .onednn import fast_linears
 from .packing import Item
+from .readout import Readout
 
 BATCH_TOKENS = 1024
 MAX_PROMPT_TOKENS = 256
@@ -146,4 +147,5 @@ class Passes:
         ):
             module, arguments, keywords = self._call
             module(*arguments, **keywords)
-            return backbone.logits(seen["ends"]), seen["pooled"]
+            readout = Readout(backbone)
+            return readout.logits(seen["ends"].to(readout.device, torch.float32)), seen["pooled"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from .backbone import Backbone
 from .engine import _keep_freed_memory
 from .gradients import ATTENTION, accelerate
-from .linears import _stand_in
+from .linears import suits_onednn
 from .transcripts import cache_of
 
 _PASS_TOKENS = {"cpu": 3072, "cuda": 8192}
@@ -28,7 +28,7 @@ class Jacobians:
         self.backbone, self.layers = backbone, list(layers)
         _keep_freed_memory()
         known = backbone.architecture.fast
-        if onednn := backbone.device.type == "cpu" and _stand_in(backbone.model.get_output_embeddings(), False):
+        if onednn := suits_onednn(backbone.model.get_output_embeddings().weight):
             accelerate(backbone.blocks, known=known)
         # The gradients of torch's fused attention kernels have no batching rule.
         backbone.decoder.set_attn_implementation(ATTENTION if onednn and known else "eager")

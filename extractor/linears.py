@@ -1,7 +1,6 @@
 """Faster stand-ins for `nn.Linear`."""
 
 import platform
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -44,16 +43,17 @@ class Fp8Linear(nn.Module):
         return output.unflatten(0, values.shape[:-1])
 
 
-def _stand_in(linear: nn.Linear, fp8: bool) -> Callable[[nn.Linear], nn.Module] | None:
-    weight = linear.weight
-    if fp8 and not any(size % _FP8_ALIGNMENT for size in weight.shape):
-        return Fp8Linear
-    if weight.is_cpu and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
-        return PackedLinear if weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported() else None
-    return None
+def suits_onednn(weight: Tensor) -> bool:
+    available = weight.is_cpu and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    return available and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def replace_linears(block: nn.Module, *, fp8: bool) -> None:
+def replace_linears(block: nn.Module, *, fp8: bool, packed: bool = True) -> None:
+    """The compiler cannot take `packed` weights as a graph's inputs."""
     for name, module in list(block.named_modules()):
-        if type(module) is nn.Linear and (stand_in := _stand_in(module, fp8 and "router" not in name)):
-            block.set_submodule(name, stand_in(module))
+        if type(module) is not nn.Linear:
+            continue
+        if fp8 and "router" not in name and not any(size % _FP8_ALIGNMENT for size in module.weight.shape):
+            block.set_submodule(name, Fp8Linear(module))
+        elif packed and suits_onednn(module.weight):
+            block.set_submodule(name, PackedLinear(module))

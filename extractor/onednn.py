@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .linears import PackedLinear, _stand_in
+from .linears import suits_onednn
 
 
 class _Linear(torch.autograd.Function):
@@ -32,7 +32,7 @@ def fast_linears(model: nn.Module) -> Iterator[None]:
     """Copies no weights, and leaves the model as it was. On a GPU it changes nothing."""
     with ExitStack() as stack:
         for module in model.modules():
-            if type(module) is nn.Linear and _stand_in(module, False) is PackedLinear:
+            if type(module) is nn.Linear and suits_onednn(module.weight):
                 vars(module)["forward"] = partial(_forward, module)
                 stack.callback(vars(module).pop, "forward")
         yield

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache
 
 from ..store.errors import ModelError
 from .backbone import Backbone
 from .onednn import fast_linears
+from .transcripts import cache_of
 
 Tokens = Sequence[int]
 GREEDY = -1.0
@@ -134,9 +134,7 @@ class Prefixed:
                 samples[sample].append(token)
             if not len(alive := alive[going]):
                 break
-            # The model takes its cache back under the name that it gave it.
-            inputs = {name: value for name, value in output.items() if isinstance(value, Cache)}
-            if not inputs:
+            if not (inputs := cache_of(output)):
                 raise ModelError(f"A {self.backbone.architecture.name} model gives no cache to sample with.")
             if not step or len(going) < len(tokens):
                 kept = torch.from_numpy(going if step else owners[going]).to(self.device)

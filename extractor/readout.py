@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .backbone import Backbone
 from .gradients import product
-from .linears import _stand_in
+from .linears import suits_onednn
 
 _SLICE = 8192
 """Rows of the head that are made float32 at a time."""
@@ -36,18 +36,18 @@ class Readout:
     def __init__(self, backbone: Backbone) -> None:
         self._norm, self._head = backbone.norm, backbone.model.get_output_embeddings()
         self._norm_weights = {name: weight.float() for name, weight in self._norm.named_parameters()}
-        self._cap = getattr(backbone.architecture.text, "final_logit_softcapping", None)
-        self._product = product if _stand_in(self._head, False) else nn.functional.linear
+        self._after_head = backbone.after_head
+        self._product = product if suits_onednn(self._head.weight) else nn.functional.linear
         self.vocabulary, self.device = len(self._head.weight), self._head.weight.device
 
     def norm(self, states: Tensor) -> Tensor:
         return torch.func.functional_call(self._norm, self._norm_weights, states.float()).to(self.device)
 
     def logits(self, normed: Tensor) -> Tensor:
-        """(cell, dim) to (cell, vocabulary), with the model's soft cap."""
+        """(cell, dim) to (cell, vocabulary)."""
         logits = normed.new_empty(len(normed), self.vocabulary)
         for part, weights in zip(logits.split(_SLICE, 1), self._head.weight.split(_SLICE)):
             part.copy_(self._product(normed, weights.float()))
         if self._head.bias is not None:
             logits += self._head.bias
-        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
+        return self._after_head(logits)

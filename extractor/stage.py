@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -48,13 +49,14 @@ class Stage:
     def accelerate(self, *, fp8: bool, compiled: bool) -> None:
         """Swap in the fast matrix products, and compile the blocks if asked."""
         self.run_block = run_compiled if compiled else run_eager
+        swap = partial(replace_linears, fp8=fp8, packed=not compiled)
         for block in self.decoder.layers:
-            replace_linears(block, fp8=fp8)
+            swap(block)
         vision = self.architecture.family.vision
         if vision and (tower := getattr(self.model, vision[0])) is not None:
             blocks = tower.encoder.layers
             for index, block in enumerate(blocks):
-                replace_linears(block, fp8=fp8)
+                swap(block)
                 blocks[index] = FlatVisionBlock(block, self.run_block)
 
     @torch.no_grad()

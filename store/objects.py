@@ -55,6 +55,11 @@ class Objects(ABC):
                     raise ReadOnlyError(f"Cannot write to {self.url}: {error}") from error
                 raise
 
+    def require_writable(self, key: str) -> None:
+        """Find out now, not after minutes of work."""
+        self.put(trial := f"{key}.{os.getpid()}.trial", b"")
+        self.delete(trial)
+
     def names(self, prefix: str = "") -> list[str]:
         """The names directly under `prefix`, sorted."""
         with self._errors(), suppress(FileNotFoundError):
@@ -196,7 +201,10 @@ class S3(Remote):
         self._call("delete_object", key)
 
     def _put(self, key: str, data: bytes, expect: str | None) -> None:
-        condition = {} if expect is None else {"IfNoneMatch": "*"} if expect == ABSENT else {"IfMatch": expect}
+        if expect is None:
+            self.fs.pipe_file(self._path(key), data)  # in parts if it is large: one request holds at most 5 GB
+            return
+        condition = {"IfNoneMatch": "*"} if expect == ABSENT else {"IfMatch": expect}
         try:
             self._call("put_object", key, Body=data, **condition)
         except OSError as error:

@@ -140,6 +140,7 @@ BUILDERS = {
     "smollm3": lambda: decoder("smollm3"),
     "gemma": lambda: decoder("gemma"),
     "gemma3_text": lambda: decoder("gemma3_text", **WINDOWED),
+    "granite": lambda: decoder("granite", logits_scaling=8.0),
     "gpt_neox": lambda: decoder("gpt_neox", head_dim=8),
 }
 

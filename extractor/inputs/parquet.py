@@ -51,7 +51,7 @@ def _image_column(table: Columns, binary: list[str], options: Options) -> str | 
 
 def _members(place: Place, metadata: Any, column: str, leaf: int, paths: list[Any]) -> list[str]:
     """A row group that holds no bytes names its images by path."""
-    stamp, urls = sources.archive_stamp(place.url), []
+    stamp, urls = sources.archive_stamp(place.url), list[str]()
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
         chunk = group.column(leaf)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..algebra import tensor
+from ..kinship import codes
 from ..reports.report import Row
 from ..retrieval.heads import Rows
 from .examples import Examples
@@ -14,7 +15,6 @@ from .fitting import predictions
 from .labels import Texts, as_numbers
 from .linear import Features, fit_linear
 from .scores import Values, credits, lookup
-from .splits import codes
 
 MAX_EXACT_STRATA = 32
 BINS = 10

@@ -35,7 +35,8 @@ METHOD = [
     "logit less the second's; its shift is the mean absolute change, and flipped is how often its sign changed. "
     "Size is how far the pooled state moved. The probe's score is taken again from the edited pass.",
     f"The verdict is on the logit shift if tokens were named, and else on KL. Used: the edit beats each of {DRAWS} or "
-    "more random ones, its paired lead over their mean is beyond noise, and the probe beat its baseline. Anything less "
+    "more random ones, p is at most 0.05 with all edited layers counted, its paired lead over their mean is beyond "
+    "noise, and the probe beat its baseline and any named confound. Anything less "
     "is no proof that the property is unused: the model may read it elsewhere, or rebuild it later.",
 ]
 
@@ -48,25 +49,38 @@ class Effects:
     difference: Values | None
     evidence: Evidence
 
-    def row(self, informative: bool) -> Row:
-        row = self._beside_random("kl", self.kl)
-        judged, values = "kl", self.kl
+    @property
+    def judged(self) -> tuple[str, Values]:
+        if self.difference is None:
+            return "kl", self.kl
+        return "logit_shift", np.abs(self.difference - self.difference[0])
+
+    @property
+    def standing(self) -> Values:
+        """(edit,): each one's mean effect, in standard deviations of all of this layer's, so that layers compare."""
+        means = self.judged[1][1:].mean(1, dtype=np.float64)
+        return (means - means.mean()) / (means.std() or 1)
+
+    def row(self, informative: bool, tried: list["Effects"]) -> Row:
+        """`tried` is every edited layer. Each draw competes with its best showing at any (Westfall and Young 1993)."""
+        row, (judged, values) = self._beside_random("kl", self.kl), self.judged
         if (difference := self.difference) is not None:
             change = difference - difference[0]
-            judged, values = "logit_shift", np.abs(change)
             row |= self._beside_random(judged, values) | self.evidence.mean(change[1]).columns("logit_change")
             flipped = (difference > 0) != (difference[0] > 0)
             row |= {"random_logit_change": float(change[2:].mean()), "flipped": float(flipped[1].mean())}
             row |= {"random_flipped": float(flipped[2:].mean()), "logit_difference": float(difference[0].mean())}
             row["logit_difference_after"] = float(difference[1].mean())
         rivals = int((values[2:].mean(1) >= values[1].mean()).sum())
-        row["p"] = (1 + rivals) / (len(values) - 1)
+        anywhere = int((np.max([layer.standing[1:] for layer in tried], axis=0) >= self.standing[0]).sum())
+        row["p"] = (1 + anywhere) / (len(values) - 1)
         if rivals or row[judged] < NEGLIGIBLE[judged]:
             reason = "a random edit moves the output as far" if rivals else "the output barely moves"
             return row | {"verdict": LIKE_RANDOM, "reason": reason}
         doubts = {
-            "the probe itself does not beat its baseline, so the direction may not be the label's": not informative,
+            "the probe fails its baseline or its confound, so the direction may not be the label's": not informative,
             f"fewer than {DRAWS} random edits cannot show use": len(values) - 2 < DRAWS,
+            f"among {len(tried)} layers, random edits can stand out as far": row["p"] > 1 / (1 + DRAWS),
             "the lead over random edits is within noise": not self.evidence.beats(values[1], values[2:].mean(0)),
         }
         if doubt := next((reason for reason, holds in doubts.items() if holds), None):

@@ -96,9 +96,7 @@ def select(cells: Cells, ready: NDArray[np.bool_], asked: Selection) -> tuple[Ex
         raise tally.refuse(f"No row of {cells.collection.name} has both states and a {asked.label!r}.")
     rng, groups = np.random.default_rng(asked.seed), np.zeros(len(ready), np.int64)
     rows = np.flatnonzero(tally.kept)
-    groups[rows] = (
-        splits.linked(cells[asked.group][rows]) if asked.group else splits.natural_groups(cells.collection, rows)
-    )
+    groups[rows] = splits.groups_of(cells.collection, rows, cells[asked.group] if asked.group else None)
     parts = splits.given_parts(cells[asked.split], asked.split) if asked.split else np.full(len(ready), FIT)
     tally.drop("in_no_split", parts == UNUSED, "neither train, dev nor test")
     if asked.limit:

@@ -14,6 +14,7 @@ from ...store.errors import InputError, ModelError
 from ...store.reader import Store
 from ..algebra import array, tensor
 from ..arguments import Progress, StoreLike, Url, artefacts_of, as_store, choose, within
+from ..kinship import codes
 from ..reports.report import Origin, Report, Row
 from ..reports.shelf import save_report
 from ..workers import Steps
@@ -24,7 +25,6 @@ from .examples import Examples
 from .linear import Features
 from .saved import Probe, ProbeInfo, list_probes, open_probes, resolve_probe
 from .scores import Evidence, credits
-from .splits import codes
 
 if TYPE_CHECKING:
     from ...extractor import Backbone
@@ -203,10 +203,10 @@ def _report(trial: _Trial, probes: list[Probe], arms: list[list[Edit]], steps: S
     rows: list[Row] = []
     by_class: list[Row] = []
     asked, classes, evidence = trial.asked, trial.examples.classes, Evidence(codes(trial.groups), len(probes))
-    for probe, own in zip(probes, arms):
-        (kl, difference), pooled = trial.measure(layer := probe.info.layer, own, steps)
-        found = Effects(kl, difference if trial.tokens else None, evidence)
-        row = {"layer": layer, "method": asked.method} | found.row(probe.info.informative)
+    measured = [trial.measure(probe.info.layer, own, steps) for probe, own in zip(probes, arms)]
+    tried = [Effects(kl, difference if trial.tokens else None, evidence) for (kl, difference), _ in measured]
+    for probe, own, found, (_, pooled) in zip(probes, arms, tried, measured):
+        row = {"layer": (layer := probe.info.layer), "method": asked.method} | found.row(probe.info.informative, tried)
         for name, outputs in zip(("probe_score", "probe_score_after"), map(probe.outputs, pooled)):
             row[name] = float(credits(outputs.argmax(1) if classes else outputs[:, 0], trial.truth).mean())
         size = float(np.linalg.norm(pooled[1] - pooled[0], axis=1).mean())

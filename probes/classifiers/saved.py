@@ -51,7 +51,7 @@ class ProbeInfo:
     validation_loss: float
     verdict: str
     informative: bool
-    """Whether it beat the baseline and shuffled labels."""
+    """Whether it beat the baseline, shuffled labels and any named confound."""
     report: str
 
     @property

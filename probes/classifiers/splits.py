@@ -2,13 +2,12 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from ...store.errors import InputError
 from ...store.reader import Collection
+from ..kinship import codes, kin_columns, linked
 from ..retrieval.heads import Rows
-from .labels import PARENTS, Texts
+from .labels import Texts
 
 FIT, VALIDATION, TEST, UNUSED = range(4)
 VALIDATION_SHARE = 0.2
@@ -16,28 +15,13 @@ _PARTS = {"train": FIT, "training": FIT, "test": TEST, "testing": TEST, "holdout
 _PARTS |= dict.fromkeys(("dev", "val", "valid", "validation", "development"), VALIDATION)
 
 
-def codes(values: NDArray) -> Rows:
-    """Equal values get equal numbers, from 0 in order of first appearance."""
-    seen: dict[object, int] = {}
-    return np.array([seen.setdefault(value, len(seen)) for value in values.tolist()], np.int64)
-
-
-def linked(*columns: Texts) -> Rows:
-    """(row,) group numbers: rows that share a value in any of the columns are one group. Empty cells link nothing."""
-    size = len(columns[0])
-    rows, firsts = [], []
-    for column in columns:
-        rows.append(filled := np.flatnonzero(column != ""))
-        numbers = codes(column[filled])
-        firsts.append(filled[np.unique(numbers, return_index=True)[1]][numbers])
-    ends = np.concatenate(rows), np.concatenate(firsts)
-    return codes(connected_components(coo_array((np.ones(len(ends[0])), ends), (size, size)), directed=False)[1])
-
-
-def natural_groups(collection: Collection, rows: Rows) -> Rows:
-    """A sentence's words, an image's texts, and copies of the same content."""
-    links = ["content_hash", *PARENTS.get(collection.name, ())[1:]]
-    return linked(*(collection.column(name)[rows] for name in links))
+def groups_of(collection: Collection, rows: Rows, named: Texts | None) -> Rows:
+    """By the `named` column's cells. Without one, or where its cell is empty, kin and copies are one group."""
+    natural = linked(*(column[rows] for column in [collection.column("content_hash"), *kin_columns(collection)]))
+    if named is None:
+        return natural
+    unnamed = np.isin(natural, natural[named[rows] == ""])
+    return linked(named[rows], np.where(unnamed, natural.astype(str), ""))
 
 
 def strata_of(groups: Rows, targets: NDArray, classes: bool) -> Rows:

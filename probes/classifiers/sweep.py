@@ -11,6 +11,7 @@ from ...store.errors import InputError, MismatchError, NotFoundError
 from ...store.reader import Store
 from ...store.recipe import fingerprint
 from ..arguments import Progress, StoreLike, Url, artefacts_of, as_store, choose, within
+from ..kinship import codes
 from ..reports.report import Origin, Report
 from ..reports.shelf import save_report
 from ..retrieval.heads import Rows, done_at
@@ -21,7 +22,6 @@ from .examples import TASKS, Examples, Selection, Tally, select
 from .fitting import Outcome, Plan, probe_layer
 from .labels import Labels, locate_label, read_labels
 from .scores import Evidence
-from .splits import codes
 from .verdicts import Judge
 
 MAX_VALUES = 2**30
@@ -66,6 +66,11 @@ def probe(
     if len(examples.rows) > (most := MAX_VALUES // (store.recipe.width + len(examples.classes))):
         raise InputError(f"A probe of this width takes {most:,} rows, not {len(examples.rows):,}: give --limit.")
     types = codes(cells["word"][examples.rows]) if examples.on == "words" else None
+    if types is not None and (unseen := 1 - np.isin(types[examples.test], types[examples.fit]).mean()) > 0.5:
+        tally.notes.append(
+            f"{unseen:.0%} of the held-out words are new to the probe. No probe can learn the control task for those, "
+            "so a high selectivity means little here."
+        )
     kinds = list(dict.fromkeys(["linear", *choose("probe", probes, saved.PROBES)]))
     artefacts = artefacts_of(store, out)
     studied = study_confound(confound, cells[confound][examples.rows], examples) if confound else None

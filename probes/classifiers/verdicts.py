@@ -60,6 +60,10 @@ class Judge:
     def word_lookup(self) -> Values | None:
         return None if self.types is None else credits(lookup(self.plan.examples, self.types), self.truth)
 
+    @property
+    def _confound_name(self) -> str:
+        return f"the confound {self.confound and self.confound.name!r}"
+
     def rows(self) -> list[Row]:
         rows = []
         for layer in dict.fromkeys(outcome.layer for outcome in self.outcomes):
@@ -92,7 +96,8 @@ class Judge:
         informative = beats(ours, self.baseline) and beats(ours, tasks["shuffled"])
         own = ("margin", "margin_p10", "l2", "validation_score", "validation_loss")
         row |= {name: getattr(outcome, name) for name in own}
-        row |= {"informative": informative, "name": self.plan.name(outcome.probe, outcome.layer)}
+        row["informative"] = informative and not (self.confound and self._confound_name in unbeaten)
+        row["name"] = self.plan.name(outcome.probe, outcome.layer)
         return Standing(row, ours, informative, lexical, unbeaten)
 
     def _against_others(self, outcome: Outcome, ours: Values, row: Row) -> list[str]:
@@ -114,20 +119,20 @@ class Judge:
             row["confound_alone"] = float(credits(confound.alone, self.truth).mean())
             row |= self.evidence.mean(within).columns("within_strata")
             if not (self.evidence.beats(within, alone) and self.evidence.beats(within, 0 * within)):
-                unbeaten.append(f"the confound {confound.name!r}")
+                unbeaten.append(self._confound_name)
         return unbeaten
 
     def _verdict(self, standings: dict[str, Standing]) -> tuple[str, str]:
         linear, mlp, floor = standings["linear"], standings.get("mlp"), self.baseline.mean()
         if mlp and mlp.passes and self.evidence.beats(mlp.credits, linear.credits):
             if not linear.passes:
-                return ENTANGLED, "the MLP beats every control, and the linear probe does not"
+                return ENTANGLED, "the MLP passes its controls, and the linear probe does not"
             if linear.credits.mean() - floor < LINEAR_SHARE * (mlp.credits.mean() - floor):
-                return ENTANGLED, "both probes beat every control, but the MLP reads far more"
+                return ENTANGLED, "both probes pass their controls, but the MLP reads far more"
         if linear.passes:
-            return LINEAR, "the linear probe beats every control"
+            return LINEAR, "the linear probe passes its controls"
         if mlp and mlp.passes:
-            return UNDECIDED, "only the MLP beats every control, and it does not clearly beat the linear probe"
+            return UNDECIDED, "only the MLP passes its controls, and it does not clearly beat the linear probe"
         for probe, standing in standings.items():
             if standing.informative and standing.lexical:
                 return MEMORISED, f"{_NAMES[probe]} does no better than it does on random labels of the word types"

@@ -76,12 +76,6 @@ class _UsersFolder(Folder):
         return os.open(self.url, os.O_RDONLY)
 
 
-def require_writable(objects: Objects, key: str) -> None:
-    """Find out now, not after minutes of work."""
-    objects.put(trial := f"{key}.{os.getpid()}.trial", b"")
-    objects.delete(trial)
-
-
 @dataclass(frozen=True)
 class LensFile:
     objects: Objects

@@ -18,7 +18,7 @@ from ...store.recipe import Recipe
 from ..arguments import Progress, StoreLike, Url, as_store, choose, within
 from ..workers import Steps
 from .corpus import choose_prompts
-from .files import Lens, LensFile, Source, require_writable
+from .files import Lens, LensFile, Source
 from .fitters import Fitter, Results, in_process, on_ray
 from .limits import USABLE_PROMPTS
 
@@ -77,7 +77,7 @@ def fit(
     texts, lens = _texts(corpus, reader), file.find()
     if os.path.isdir(file.url):
         raise InputError(f"{file.url} is a folder: --out names the lens's file.")
-    require_writable(file.objects, file.key)
+    file.objects.require_writable(file.key)
     recipe = _recipe(model, store, revision, dtype, max_tokens)
     fitter = Fitter(recipe, choose("layer to fit", layers, range(recipe.depth)), skip)
     chosen = choose_prompts(texts, recipe, count=prompts, skip=skip, join=join, seed=seed)

@@ -14,7 +14,7 @@ from ..workers import Steps
 from . import summary
 from .cells import Viewer
 from .emergence import answer_positions, emergence
-from .files import Lens, require_writable
+from .files import Lens
 from .heatmaps import HeatMap, SpanReport, save_with_maps
 from .limits import MAX_NEW_TOKENS, NEW_TOKENS, TOKENS
 from .reading import unreadable
@@ -58,7 +58,7 @@ def span(
     store = None if store is None else as_store(store)
     shelf = artefacts_of(store, out) if store else None if out is None else Artefacts(out)
     if save and shelf:
-        require_writable(shelf.objects, shelf.key(REPORTS, "span"))
+        shelf.objects.require_writable(shelf.key(REPORTS, "span"))
     viewer = Viewer.of(model, store, lens, revision, dtype)
     chosen, steps, records = viewer.layers(layers), Steps(progress, len(trials)), []
     with viewer.backbone.lock:

@@ -1,4 +1,4 @@
-"""A store's texts with their states, and the score that compares states. Needs only NumPy."""
+"""A store's texts with their states, and the score that compares states. Needs no torch."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ from ...store.errors import InputError
 from ...store.reader import Store
 from ...store.shards import States
 from ..arguments import choose
+from ..kinship import kin_columns, linked
 from ..retrieval.heads import POOLINGS, Rows, Tower
 
 Hashes = NDArray[np.uint64]
@@ -61,9 +62,7 @@ class Corpus:
     @cached_property
     def groups(self) -> Rows:
         """(row,): the captions of one image share a number, and so do the translations of one sentence."""
-        paired = {"pair", "language"} <= set(self.collection.columns)
-        names, first = self.collection.column("pair" if paired else "image_id").tolist(), dict[object, int]()
-        return np.array([row if name == "" else first.setdefault(name, row) for row, name in enumerate(names)])
+        return linked(*kin_columns(self.collection))
 
     def read(self, rows: Rows) -> States:
         return self.collection.read(self.layer, self.pooling, rows=rows)

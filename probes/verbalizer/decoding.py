@@ -168,7 +168,7 @@ def _generate(
     if speaker.info.drafts:  # never the gold text itself, as in training
         drafts = [space.nearest(Target(one.vector, one.gold, stored=True), 1)[0]["text"] for one in (target, other)]
         result.samples["draft"] = drafts[0]
-    own, wrong = speaker.say(np.concatenate([target.vector, other.vector]), drafts, result.k, rng)
+    own, wrong = speaker.say(np.concatenate([target.vector, other.vector]), [drafts[0]] * 2, result.k, rng)
     scores = space.scorer.across(target.vector, speaker.encode([*own, *wrong[1:]], space.scorer.mean))[0].tolist()
     greedy, sampled, shuffled = scores[0], scores[1 : len(own)], scores[len(own) :]
     result.prefix = speaker.info.name

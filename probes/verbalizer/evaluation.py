@@ -86,7 +86,7 @@ def evaluate(
     trial = _draw(corpus, choose("collection", [on], SIDES)[0], soft, queries, pool, within("seed", seed, 0))
 
     artefacts = artefacts_of(store, out)
-    artefacts.save(checkpoints.KIND, "writable", b"")  # a read-only place is refused before the work, not after it
+    artefacts.objects.require_writable(artefacts.key(checkpoints.KIND, REPORT))
 
     def run(loaded: "Backbone") -> tuple[list[Row], list[str]]:
         _retrieve(trial, Prefixed(loaded), k)
@@ -146,17 +146,23 @@ def _retrieve(trial: _Trial, model: Prefixed, k: int) -> None:
 
 
 def _generate(trial: _Trial, speaker: Speaker, k: int, rng: np.random.Generator, progress: Progress) -> None:
-    """The shuffled control costs no more samples: each query also scores those that were made for the next one."""
+    """The shuffled control scores the samples for the next query's vector. A draft stays the query's own."""
     scorer, count, drafts = trial.pool.scorer, len(trial.rows), trial.chosen[findings.NEAREST]
     texts: list[list[str]] = []
     progress(0, count)
     own, shuffled, with_own, with_others = np.empty((4, count, 1 + k))
+
+    def sample(queries: Rows, drafted: Rows) -> tuple[list[list[str]], list[States]]:
+        said = speaker.say(trial.vectors[queries], [drafts[query] for query in drafted], k, rng)
+        return said, np.split(speaker.encode([text for sayings in said for text in sayings], scorer.mean), len(said))
+
     for part in np.array_split(np.arange(count), -(-count // max(1, _STEP_SAMPLES // (1 + k)))):
-        texts += (said := speaker.say(trial.vectors[part], [drafts[query] for query in part], k, rng))
-        states = speaker.encode([text for sayings in said for text in sayings], scorer.mean)
-        for query, its in zip(part, np.split(states, len(part))):
-            own[query], shuffled[query - 1] = scorer.across(trial.vectors[[query, query - 1]], its)
-            with_own[query], with_others[query - 1] = scorer.across(trial.stored[[query, query - 1]], its)
+        said, states = sample(part, part)
+        texts += said
+        for query, its, control in zip(part, states, sample(part, part - 1)[1] if speaker.info.drafts else states):
+            mine, previous = (np.stack([trial.vectors[at], trial.stored[at]]) for at in (query, query - 1))
+            own[query], with_own[query] = scorer.across(mine, its)
+            shuffled[query - 1], with_others[query - 1] = scorer.across(previous, control)
         progress(int(part[-1]) + 1, count)
     seeded = np.maximum(own[:, 1:], trial.scores[findings.NEAREST, None][:, None])
     curves = {findings.SHUFFLED: shuffled[:, 1:], findings.GENERATED: own[:, 1:], findings.SEEDED: seeded}

@@ -22,7 +22,8 @@ METHOD = [
     "pool; random is the mean over the pool.",
     "Generated: K samples at temperature 1, each encoded with BOS and without the prefix; the best one counts. An "
     "empty sample scores 0.5. Seeded: the pool's nearest texts compete with the samples. Shuffled vector: the samples "
-    "made for another query. Random texts: K texts of the pool. Each point is the exact mean over all subsets of that "
+    "made for another query's vector, after this query's draft if the prefix takes one. "
+    "Random texts: K texts of the pool. Each point is the exact mean over all subsets of that "
     "size. Intervals are 95% bootstrap intervals over the queries, and differences are paired.",
     "A high score says that a sentence has a state like the query's. It does not say that the sentence is true of a "
     "photo, or that the model uses what the sentence names.",

@@ -1,6 +1,7 @@
 """Recently read rows. Committed rows never change, so nothing here goes stale."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from cachetools import LRUCache
@@ -35,6 +36,13 @@ class RowCache:
         self._misses.inc(len(missing))
         return np.frombuffer(b"".join([found[row] or b"" for row in wanted]), np.float32).reshape(-1, collection.width)
 
+    def planes(self, store: Store, name: str, inputs: Inputs, rows: Rows) -> list[States]:
+        """`read` at each (layer, pooling), fetched together."""
+        if len(inputs) == 1:
+            return [self.read(store, name, layer, pooling, rows) for layer, pooling in inputs]
+        with ThreadPoolExecutor(store[name].layers_at_once(len(rows))) as pool:
+            return list(pool.map(lambda plane: self.read(store, name, plane[0], plane[1], rows), inputs))
+
     def joined(self, store: Store, name: str, inputs: Inputs, rows: Rows) -> States:
         """The rows' states as a head takes them."""
-        return np.concatenate([self.read(store, name, layer, pooling, rows) for layer, pooling in inputs], axis=1)
+        return np.concatenate(self.planes(store, name, inputs, rows), axis=1)

@@ -53,7 +53,7 @@ async def many_features(
         layers = layer if isinstance(layer, list) else [layer]
         require_size(len(layers), len(asked.ids), found.recipe.width)
         rows = found[collection].locate(asked.ids)
-        planes = [service.rows.read(found, collection, number, pooling, rows) for number in layers]
+        planes = service.rows.planes(found, collection, [(number, pooling) for number in layers], rows)
         return vector_reply(kind, asked.ids, layer, np.stack(planes) if layers is layer else planes[0], pooling=pooling)
 
     def embedded(found: Store, info: HeadInfo) -> Response:

@@ -7,7 +7,7 @@ import zipfile
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from layertap.extractor.inputs import Options, locate_images, read_input
@@ -200,6 +200,7 @@ CELLS = st.text(st.sampled_from([*'ab ,;"\n\t|é']), min_size=1).filter(str.stri
 
 @given(st.lists(CELLS, min_size=1, max_size=5), st.sampled_from(",;\t|"))
 def test_any_text_survives_a_csv_writer(tmp_path_factory, texts, delimiter):
+    assume(delimiter != "\t" or not any("\t" in text and "\n" in text for text in texts))  # see the next test
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     assert read(tmp_path_factory.mktemp("csv"), "a.csv", buffer.getvalue()).texts.contents == [t.strip() for t in texts]

@@ -110,6 +110,7 @@ def test_reduced_precision_stays_near_float32_and_reports_its_error(tiny, name, 
     ]:
         found, errors = through_stages(recipe, [3], group, contents)
         assert 1e-4 < worst_error(found["mean"][:2], expected["mean"][:2]) < bound
+        assert torch.get_default_dtype() == torch.float32  # two stages have just loaded side by side
         assert {error.layer for error in errors} >= set(range(1, 7))
         assert all(error.plain_error > 0 and 0 < error.error < bound for error in errors)
 

@@ -147,3 +147,10 @@ def test_a_column_that_changes_type_is_never_read_as_the_old_one(tmp_path):
         open_store(tmp_path)["texts"].column("label")
     import_states(arrays(range(2, 3), label=[2.5]), tmp_path)
     assert open_store(tmp_path)["texts"].column("label").tolist() == [1, 2, 2.5]
+
+
+def test_a_large_file_goes_to_s3_in_parts(bucket):
+    objects, data = connect(bucket), bytes(range(256)) * 420_000
+    objects.put("lens", data)
+    assert objects.tag("lens").endswith('-3"')
+    assert objects.get("lens") == data

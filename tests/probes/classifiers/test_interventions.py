@@ -7,6 +7,8 @@ import transformers
 
 from layertap.extractor import Backbone, extract
 from layertap.probes import Probe, intervene, load_probe, probe, report_page
+from layertap.probes.classifiers.effects import Effects
+from layertap.probes.classifiers.scores import Evidence
 from layertap.store import open_store
 from layertap.store.errors import InputError, MismatchError, ModelError, NotFoundError
 from tests import samples
@@ -75,6 +77,31 @@ def test_use_is_not_claimed_on_too_few_draws_or_for_a_probe_that_reads_nothing(w
     coins = dict(zip(store["texts"].ids, np.random.default_rng(0).integers(2, size=200).tolist()))
     probe(store, "coin", labels=coins, probes=["linear"])
     assert intervene(store, backbone=backbone).rows[0]["verdict"] != "used"
+
+
+def test_use_is_not_claimed_for_a_label_that_its_confound_explains(wired):
+    store, backbone = wired
+    probe(
+        store,
+        "copy",
+        labels=dict(zip(store["texts"].ids, store["texts"].column("used"))),
+        confound="used",
+        pooling="last",
+        probes=["linear"],
+    )
+    (found,) = intervene(store, "copy", layers=[2], tokens=TOKENS, backbone=backbone).rows
+    assert (found["p"], found["verdict"]) == (0.05, "undecided")
+
+
+def test_trying_many_layers_does_not_find_use_by_chance():
+    rng, evidence, claims = np.random.default_rng(0), Evidence(np.arange(12), 20), 0
+    for _ in range(60):
+        tried = [
+            Effects(np.repeat(1 + rng.random((21, 1)), 12, 1) + rng.random((21, 12)) / 100, None, evidence)
+            for _ in range(20)
+        ]
+        claims += any(layer.row(True, tried)["verdict"] == "used" for layer in tried)
+    assert claims <= 8  # judged one by one, some layer would pass in about 38 of them
 
 
 @pytest.mark.parametrize(

@@ -174,3 +174,16 @@ def test_ray_workers_give_the_same_rows(store, tmp_path, request):
     here = numbers(probe(store, "kind", out=tmp_path / "here"))
     request.getfixturevalue("ray_cluster")
     assert np.allclose(numbers(probe(store, "kind")), here, atol=1e-3)
+
+
+@pytest.mark.parametrize("group", [None, "topic"])
+def test_translations_stay_on_one_side_even_where_the_group_is_empty(tmp_path, group):
+    pairs = np.arange(ROWS) // 2
+    columns = {"pair": pairs.astype(str), "language": np.tile(["en", "de"], ROWS // 2), "kind": KINDS}
+    columns["topic"] = np.where(pairs < 20, (pairs // 2).astype(str), "")
+    store = store_of(tmp_path / "s", states(0), on="texts", **columns)
+    probe(store, "kind", group=group, **LINEAR)
+    run = load_probe(store).run
+    trained, held = np.split(pairs[run.rows], [run.fitted + run.validated])
+    assert len(held) > 10
+    assert not set(trained) & set(held)

@@ -8,7 +8,7 @@ from layertap.extractor.onednn import fast_linears
 from layertap.extractor.prefixed import GREEDY, Prefixed
 from tests import samples
 
-MODELS = ["gemma4", "gemma4-small", "gemma3", "llama", "gpt_neox"]
+MODELS = ["gemma4", "gemma4-small", "gemma3", "llama", "granite", "gpt_neox"]
 pytestmark = pytest.mark.parametrize("name", MODELS)
 
 

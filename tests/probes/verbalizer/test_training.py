@@ -93,6 +93,9 @@ def test_drafts_start_from_the_plain_prefix_and_are_never_of_the_texts_own_photo
     assert said.prefix.startswith("draft-L5-last")
     assert said.samples["draft"] in set(photos["texts"].column("text")) - {gold}
 
+    scored = evaluate(photos, queries=3, k=2, **options)
+    assert {"generated", "shuffled vector"} <= {row["method"] for row in scored.rows}
+
     corpus = Corpus(photos, 5, None)
     drafts = Pool(corpus, corpus.rows, 1000, 0).drafts(corpus, corpus.rows, corpus.read(corpus.rows))
     owners = photos["texts"].column("image_id")
