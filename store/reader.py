@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import tensorstore
 from numpy.typing import ArrayLike, NDArray
 
 from . import columns, manifest
@@ -16,7 +15,7 @@ from .errors import DamagedError, InputError, NotFoundError, NotReadyError
 from .layout import ROOT, states_array
 from .manifest import POOLINGS, Manifest
 from .objects import Objects, connect
-from .shards import Block, States, at_once
+from .shards import Block, States, at_once, open_array
 from .thumbnails import read_thumbnail
 
 _SPARSE = 16
@@ -240,13 +239,12 @@ class Collection:
         """Ranged reads. None if an object is lost, damaged, replaced meanwhile or served without ranges."""
         if pooling not in self._arrays:
             spec = {
-                "driver": "zarr3",
                 "kvstore": self._objects.kvstore(),
                 "path": f"{self.name}/{pooling}/",
                 "metadata": states_array(self._state.recipe.depth + 1, len(self), self.width, self.shard_rows),
                 "context": {"s3_request_retries": _IMPATIENT, "http_request_retries": _IMPATIENT},
             }
-            self._arrays[pooling] = tensorstore.open(spec, open=True, read=True, assume_metadata=True).result()
+            self._arrays[pooling] = open_array(spec)
         try:
             states = self._arrays[pooling][layer, rows].read().result()
         except ValueError:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import google_crc32c
 import numpy as np
-import tensorstore
 from numcodecs import BitRound
 from numpy.typing import NDArray
 
@@ -25,6 +25,13 @@ _BYTES_IN_FLIGHT = 2**27
 
 def checksum(states: States) -> int:
     return google_crc32c.value(states.tobytes())
+
+
+def open_array(spec: dict[str, Any]) -> Any:
+    """A Zarr array whose metadata is in `spec`, so that nothing is fetched yet."""
+    import tensorstore  # its import takes over half a second, which `info` should not pay
+
+    return tensorstore.open(spec | {"driver": "zarr3"}, open=True, assume_metadata=True).result()
 
 
 def at_once(rows: int, width: int) -> int:
@@ -109,8 +116,6 @@ class Block:
         rows = int(np.flatnonzero(held)[-1]) + 1
         return Shard(rows, tuple(np.flatnonzero(~held[:rows]).tolist()), tuple(checksums))
 
-    def _scratch(self) -> tensorstore.TensorStore:
+    def _scratch(self) -> Any:
         """An in-memory array of exactly one shard, used as its codec."""
-        metadata = states_array(1, self.size, self.width, self.size)
-        spec = {"driver": "zarr3", "kvstore": "memory://", "metadata": metadata}
-        return tensorstore.open(spec, open=True, assume_metadata=True).result()
+        return open_array({"kvstore": "memory://", "metadata": states_array(1, self.size, self.width, self.size)})

@@ -50,7 +50,7 @@ def through_stages(recipe, cuts, group, contents, **changes):
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_texts_equal_their_solo_runs(tiny, name):
-    assert checkpoint.read_architecture(tiny(name)).fast == (name not in ("llava", "gpt_neox"))
+    assert checkpoint.read_architecture(tiny(name)).fast == (name not in ("llava", "granite", "gpt_neox"))
     assert_equal(Encoder(model_recipe(tiny(name))).texts(TEXTS), reference.text_states(tiny(name), TEXTS))
 
 

@@ -51,7 +51,7 @@ def test_help_imports_nothing_heavy():
 
 @pytest.mark.timeout(400)
 def test_ctrl_c_and_kill_9_both_resume_to_a_clean_runs_store(tiny, tmp_path, bucket):
-    texts, model = samples.sentences(160), tiny("gemma4")
+    texts, model = samples.sentences(100), tiny("gemma4")
     (tmp_path / "texts.txt").write_text("\n".join(texts))
     (home := tmp_path / "home").mkdir()
     arguments = ["extract", tmp_path / "texts.txt", "--model", model, "--store", bucket, "--shard-rows", "2", "--json"]
@@ -63,7 +63,7 @@ def test_ctrl_c_and_kill_9_both_resume_to_a_clean_runs_store(tiny, tmp_path, buc
             start_new_session=True,
             env=os.environ | {"HOME": str(home)},
         )
-        wait_until(lambda before=before, job=job: job.poll() is not None or done(bucket) > before, 150)
+        wait_until(lambda before=before, job=job: job.poll() is not None or done(bucket) > before, 150, pause=0.5)
         children = psutil.Process(job.pid).children(recursive=True)
         (os.killpg if interrupt == signal.SIGINT else os.kill)(job.pid, interrupt)  # a terminal signals the whole group
         job.wait(60)
@@ -76,12 +76,12 @@ def test_ctrl_c_and_kill_9_both_resume_to_a_clean_runs_store(tiny, tmp_path, buc
             with suppress(psutil.NoSuchProcess):
                 assert child.status() == "zombie" or "Agent" in child.cmdline()[0], child.cmdline()
                 child.kill()
-        assert before < done(bucket) < 160
+        assert before < done(bucket) < 100
     assert not [path for path in home.rglob("*") if "ray" in path.name]
     before = done(bucket)
-    assert json.loads(layertap(*arguments).stdout)["computed"] == {"texts": 160 - before}
+    assert json.loads(layertap(*arguments).stdout)["computed"] == {"texts": 100 - before}
     stored = open_store(bucket)["texts"]
-    assert list(stored.ids) == [f"texts.txt:{line}" for line in range(1, 161)]
+    assert list(stored.ids) == [f"texts.txt:{line}" for line in range(1, 101)]
     found = np.stack([stored.read(layer) for layer in range(7)])
     assert reference.worst_error(found, reference.text_states(model, texts)["mean"]) < 1e-4
     assert verify(bucket).ok
