@@ -184,6 +184,8 @@ class S3(Remote):
         with self._errors():
             client = self.fs.s3.meta
         spec = {"driver": "s3", "bucket": bucket, "path": f"{path}/" if path else ""}
+        if os.environ.get("AWS_ACCESS_KEY_ID"):  # or it logs an error for each file of ~/.aws that is not there
+            spec["context"] = {"aws_credentials": {"type": "environment"}}
         if not client.endpoint_url.endswith(".amazonaws.com"):
             region = (client.region_name or "").replace("aws-global", "") or "us-east-1"
             spec |= {"endpoint": client.endpoint_url, "aws_region": region}

@@ -57,23 +57,32 @@ def fail(error: Exception, *, as_json: bool) -> NoReturn:
 
 
 class Bars(AbstractContextManager["Bars"]):
-    """A progress line for each kind of row, with its rate and time left. The next starts when the last ends."""
+    """A progress line for the kind of row that last moved, with its rate and time left. Totals may grow."""
 
     def __init__(self) -> None:
-        self._bars: dict[str, Any] = {}
+        self._bar: Any = None
+        self._done: dict[str, int] = {}
 
     def __call__(self, name: str, done: int, total: int) -> None:
         from tqdm import tqdm
 
-        if name not in self._bars and all(bar.n == bar.total for bar in self._bars.values()):
-            unit = " rows" if name in ("images", "texts") else " steps"
+        before = self._done.get(name, 0)
+        if self._bar is None or self._bar.desc != name:
+            if done <= before and (self._bar is not None or done >= total):
+                return
+            self.__exit__()
+            unit = " rows" if name in ("images", "texts", "words") else " steps"
             layout = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left"
-            self._bars[name] = tqdm(desc=name, total=total, unit=unit, smoothing=0, bar_format=layout, mininterval=0)
-        if (bar := self._bars.get(name)) is not None and done > bar.n:
-            bar.update(done - bar.n)
-            if done == total:
-                bar.close()
+            self._bar = tqdm(
+                desc=name, initial=before, total=total, unit=unit, smoothing=0, bar_format=layout, mininterval=0
+            )
+        self._bar.total, self._done[name] = total, max(done, before)
+        if done > before:
+            self._bar.update(done - before)
+        if done >= total:
+            self.__exit__()
 
     def __exit__(self, *_: object) -> None:
-        for bar in self._bars.values():
-            bar.close()
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

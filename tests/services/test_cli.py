@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
+from layertap.services.cli.output import Bars
 from layertap.store import info, open_store, verify
 from layertap.store.errors import NotFoundError
 from tests import reference, samples
@@ -42,6 +43,15 @@ def test_import_info_and_verify_print_one_json_object_and_exit_by_result(tmp_pat
     result = layertap("info", tmp_path / "none", "--json")
     assert (result.returncode, json.loads(result.stdout)["kind"]) == (1, "NotFoundError")
     assert "Traceback" not in result.stderr
+
+
+def test_progress_follows_a_total_that_grows_as_shards_are_read(capsys):
+    with Bars() as progress:
+        for images, texts, total in [(0, 0, 10), (10, 0, 10), (10, 5, 30), (20, 5, 30), (30, 30, 30)]:
+            progress("images", images, total)
+            progress("texts", texts, total)
+    shown = capsys.readouterr().err
+    assert [count for count in ("10/10", "5/30", "20/30", "30/30") if count not in shown] == []
 
 
 def test_help_imports_nothing_heavy():
