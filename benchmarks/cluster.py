@@ -3,7 +3,7 @@
     python -m benchmarks.cluster million s3://bucket/scratch --model SMALL_MODEL --format tar
     python -m benchmarks.cluster driver s3://bucket/scratch --replicas 64
 
-`million` times the real command on a million rows, to its first finished block: new, and again after Ctrl-C.
+`million` times the real command on a million rows, until its first block is handed out: new, and again after Ctrl-C.
 `driver` is simulated: the driver, Ray and the commits are real, but stages only wait, at the 31B model's pace on an
 H100, and write no states.
 """
@@ -59,13 +59,13 @@ def write_input(folder, kind, rows):
 
 
 def run_until(command, ready):
-    """Seconds to the first finished block, and the peak memory. Ctrl-C comes once `ready(rows to do)` holds."""
+    """Seconds to the progress line, and the peak memory. Ctrl-C comes once `ready(rows to do)` holds."""
     start, process, seconds, shown = time.monotonic(), subprocess.Popen(command, stderr=subprocess.PIPE), None, b""
     while chunk := process.stderr.read1():
         shown = shown[-2000:] + chunk
-        if counts := re.findall(rb"\| ([1-9]\d*)/(\d+),", shown):
+        if counts := re.findall(rb"\| (\d+)/(\d+),", shown):
             seconds = seconds or time.monotonic() - start
-            if ready(int(counts[-1][1])):
+            if int(counts[-1][0]) and ready(int(counts[-1][1])):
                 process.send_signal(signal.SIGINT)
                 break
     process.stderr.read()
@@ -79,6 +79,8 @@ def million(given, place):
     row = {"format": given.format, "rows": given.rows}
     row["start_s"], row["peak_mb"] = run_until(command, lambda total: total == given.rows)
     row["resume_s"], _ = run_until(command, lambda total: True)
+    import tensorstore  # noqa: F401 (imports are not timed)
+
     start = time.monotonic()
     collection = open_store(store)["texts" if given.format == "csv" else "images"]
     collection.read(1, ids=["0" if given.format == "csv" else "00000000"])

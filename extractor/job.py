@@ -31,6 +31,7 @@ _LIBRARIES = ("layertap", "torch", "transformers", "pillow", "tensorstore")
 _BYTES_PER_VALUE = {"float32": 3.6, "bfloat16": 2.0, "fp8": 2.0}
 _THUMBNAIL_BYTES = 5000
 _READERS = 4
+_MANY_FILES = 16
 
 
 @dataclass(frozen=True)
@@ -82,8 +83,9 @@ class DryRun:
 class _Job:
     """What the input, the store and the model's config settle between them, before any weights are touched."""
 
-    def __init__(self, source: str | os.PathLike[str], store: Any, settings: Settings, pool: Executor) -> None:
-        self.settings, self.parts, self.pool = settings, find_parts(source), pool
+    def __init__(self, source: str | os.PathLike[str], store: Any, settings: Settings, stack: ExitStack) -> None:
+        self.settings, self.parts = settings, find_parts(source)
+        self.pool = _pool(self.parts, stack)
         self.options = Options(**{option.name: getattr(settings, option.name) for option in fields(Options)})
         self.dataset = self._read_first()
         """The first file's rows."""
@@ -159,14 +161,21 @@ class _Job:
         return checkpoint.model_recipe(self.model, **parts)
 
 
-def _pool(source: str | os.PathLike[str], stack: ExitStack) -> Executor:
+def _pool(parts: list[str], stack: ExitStack) -> Executor:
     """Where input files are read: on a cluster's workers, unless the input is on this machine's disk."""
     if cluster_given():
         stack.enter_context(ray_session())
-    if cluster_given() and "://" in os.fspath(source).removeprefix("file://"):
+    if cluster_given() and "://" in parts[0]:
         from .remote import RayPool
 
         pool: Executor = RayPool()
+    elif len(parts) > _MANY_FILES:
+        from joblib.externals import loky
+
+        # Reader threads would hold the interpreter's lock, which a stage in this process needs for every operation.
+        pool = loky.ProcessPoolExecutor(min(_READERS, -(-loky.cpu_count() // 2)), timeout=10)
+        stack.callback(pool.shutdown, kill_workers=True)  # type: ignore[call-arg]
+        return pool
     else:
         pool = ThreadPoolExecutor(_READERS)
     stack.callback(pool.shutdown, wait=False, cancel_futures=True)
@@ -192,7 +201,7 @@ def extract(
     """
     settings = Settings(**options)
     with ExitStack() as stack:
-        job = _Job(source, store, settings, _pool(source, stack))
+        job = _Job(source, store, settings, stack)
         locate_images(job.dataset, job.parts[0], settings.images)
         job.gather_limit()
         from .dispatch import Dispatcher
@@ -262,7 +271,7 @@ def plan_extraction(
         raise InputError("Describe a cluster with both --gpus and --gpu-memory, each above zero.")
     settings = Settings(**options)
     with ExitStack() as stack:
-        job = _Job(source, store, settings, _pool(source, stack))
+        job = _Job(source, store, settings, stack)
         from .plan import GB, Hardware
 
         hardware = Hardware("cuda", gpus, gpu_memory * GB, 8) if gpus and gpu_memory else _hardware()

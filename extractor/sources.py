@@ -19,10 +19,12 @@ MAX_BYTES = 256 * 2**20
 _WORTH_LISTING = 64
 
 
-def _open(url: str) -> tuple[Any, str]:
+def filesystem(url: str, *, fresh: bool = False) -> tuple[Any, str]:
+    """A `fresh` one remembers nothing, such as a zip file's index. S3's never does, and takes 0.3 s to make."""
     if "://" not in url:
         return fsspec.filesystem("file"), url
-    return fsspec.url_to_fs(url, **({"use_listings_cache": False} if url.startswith("s3://") else {}))
+    options = {"use_listings_cache": False} if url.startswith("s3://") else {"skip_instance_cache": fresh}
+    return fsspec.url_to_fs(url, **options)
 
 
 def _stamp(info: dict[str, Any]) -> str:
@@ -34,7 +36,7 @@ def _stamp(info: dict[str, Any]) -> str:
 
 def archive_stamp(url: str) -> str:
     try:
-        fs, path = _open(url)
+        fs, path = filesystem(url)
         info = fs.info(path)
     except FileNotFoundError:
         raise InputError(f"{url} does not exist.") from None
@@ -53,7 +55,7 @@ def fetch(run: list[Member] | str | bytes) -> list[File]:
         return [(run, "")]
     url = run if isinstance(run, str) else run[0].file
     try:
-        fs, path = _open(url)
+        fs, path = filesystem(url)
         info = fs.info(path)
         if isinstance(run, str):
             size = info.get("size") or 0
@@ -104,12 +106,12 @@ def stamps(urls: Sequence[str]) -> list[str | None]:
     for folder, members in folders.items():
         if len(members) >= _WORTH_LISTING and "::" not in folder and not folder.startswith("http"):
             with _looking(folder):
-                fs, path = _open(folder)
+                fs, path = filesystem(folder)
                 found |= {f"{folder}/{posixpath.basename(i['name'])}": _stamp(i) for i in fs.ls(path, detail=True)}
 
     def one(url: str) -> str | None:
         with _looking(url):
-            fs, path = _open(url)
+            fs, path = filesystem(url)
             return _stamp(fs.info(path))
         return None
 

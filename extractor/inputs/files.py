@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-import fsspec
-
 from ...store.errors import InputError, LayertapError
+from .. import sources
 
 MAX_BYTES = 8 * 2**30
 
@@ -42,7 +41,7 @@ class Place:
     @contextmanager
     def _filesystem(self) -> Iterator[tuple[Any, str]]:
         try:
-            yield fsspec.url_to_fs(self.url, skip_instance_cache=True)
+            yield sources.filesystem(self.url, fresh=True)
         except LayertapError:
             raise
         except FileNotFoundError:

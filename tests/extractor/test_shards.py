@@ -72,6 +72,15 @@ def test_shards_on_s3_give_each_image_its_own_states(tiny, bucket, kind, pattern
     assert_holds(f"{bucket}/store", tiny("gemma3"), range(12))
 
 
+def test_many_shards_are_read_by_other_processes_and_keep_their_order(tiny, tmp_path):
+    write_shards(tmp_path / "in", tar, count=18, size=1)
+    extract(tmp_path / "in", tmp_path / "store", model=tiny("gemma3"))
+    assert_holds(tmp_path / "store", tiny("gemma3"), range(18))
+    (tmp_path / "in/18.tar").write_bytes(tar([18])[:700])
+    with pytest.raises(InputError, match=r"18\.tar"):
+        extract(tmp_path / "in", tmp_path / "store")
+
+
 def test_a_rerun_reads_only_the_shards_that_are_new_or_changed(tiny, tmp_path, monkeypatch):
     write_shards(tmp_path / "in", tar)
     assert extract(tmp_path / "in", tmp_path / "store", model=tiny("gemma3"), limit=4).computed["images"] == 4
