@@ -4,6 +4,7 @@ Blocks see all of a batch as one sequence, (1, token, dim), so their compiled co
 attention knows the rows, from its mask: (token, row length), additive, or empty when a row sees all of itself.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 _NAME = "layertap"
+BAND = 256
 
 
 @torch.library.custom_op("layertap::attend", mutates_args=())
@@ -25,7 +27,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
     if query.is_cuda and key.shape[1] < heads:
         # CUDA's memory-efficient kernel, the one that takes both a mask and heads of 512, lacks grouped heads.
         key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
-    output = scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=key.shape[1] < heads)
+    kernel = partial(scaled_dot_product_attention, scale=scale, enable_gqa=key.shape[1] < heads)
+    if query.is_cuda or bias is None or length <= BAND:
+        output = kernel(query, key, value, bias)
+    else:  # the kernel computes masked scores too, so each band of queries gets only the keys that it can see
+        parts = []
+        for queries, band in zip(query.split(BAND, 2), bias.split(BAND, 2)):
+            seen = band.amax((0, 1, 2)).isfinite().nonzero()
+            keys = slice(int(seen[0]), int(seen[-1]) + 1)
+            parts.append(kernel(queries, key[:, :, keys], value[:, :, keys], band[..., keys]))
+        output = torch.cat(parts, 2)
     return output.transpose(1, 2).flatten(0, 1).contiguous()[None]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import fsspec
 
 from ..store.errors import InputError
+from ..store.objects import S3_OPTIONS
 from ..store.recipe import content_hash, fingerprint
 from . import archives
 from .archives import Member
@@ -23,7 +24,7 @@ def filesystem(url: str, *, fresh: bool = False) -> tuple[Any, str]:
     """A `fresh` one remembers nothing, such as a zip file's index. S3's never does, and takes 0.3 s to make."""
     if "://" not in url:
         return fsspec.filesystem("file"), url
-    options = {"use_listings_cache": False} if url.startswith("s3://") else {"skip_instance_cache": fresh}
+    options = S3_OPTIONS if url.startswith("s3://") else {"skip_instance_cache": fresh}
     return fsspec.url_to_fs(url, **options)
 
 

@@ -20,6 +20,8 @@ PRIVATE = "_layertap"
 ABSENT = "absent"
 """The tag of an object that does not exist."""
 _PATIENT_RETRIES = 7
+S3_OPTIONS = {"use_listings_cache": False, "max_concurrency": 1}
+"""With more concurrency, s3fs asks for an object's size before each read, and lists the bucket if it is missing."""
 
 
 class Objects(ABC):
@@ -176,7 +178,7 @@ class S3(Remote):
         retries = {"max_attempts": _PATIENT_RETRIES if self.patient else 1, "mode": "standard"}
         patience = {"connect_timeout": 5, "read_timeout": 60, "retries": retries}
         return s3fs.S3FileSystem(
-            use_listings_cache=False, skip_instance_cache=True, config_kwargs=patience | {"max_pool_connections": 64}
+            skip_instance_cache=True, config_kwargs=patience | {"max_pool_connections": 64}, **S3_OPTIONS
         )
 
     def kvstore(self) -> dict[str, Any]:

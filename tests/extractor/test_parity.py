@@ -93,6 +93,12 @@ def test_changing_one_packed_text_does_not_move_another(tiny):
     assert not np.allclose(before[:, 0], after[:, 0])
 
 
+@pytest.mark.parametrize("name", ["gemma4", "llama"])
+def test_long_rows_attended_in_bands_equal_their_solo_runs(tiny, name, monkeypatch):
+    monkeypatch.setattr("layertap.extractor.attention.BAND", 24)
+    assert_equal(Encoder(model_recipe(tiny(name))).texts(TEXTS), reference.text_states(tiny(name), TEXTS))
+
+
 def test_a_token_limit_cuts_texts_but_never_an_image(tiny):
     name = tiny("gemma4")
     encoder = Encoder(model_recipe(name, max_tokens=8))
