@@ -46,7 +46,10 @@ def reading(model: str) -> Iterator[None]:
     except LayertapError:
         raise
     except Exception as error:
-        raise ModelError(f"Cannot load the model {model}: {error}") from error
+        hint = " Check its name, and HF_TOKEN if it is gated." * (
+            isinstance(error, OSError) and not Path(model).exists()
+        )
+        raise ModelError(f"Cannot load the model {model}.{hint} {error}") from error
 
 
 def read_architecture(model: str, revision: str | None = None) -> Architecture:

@@ -11,7 +11,7 @@ from ..probes import Report, profile
 from .scenes import draw_scenes
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-SCENES = 64
+SCENES = 48
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ router = APIRouter(tags=["classifiers"], prefix="/v1/stores/{store}/probes")
 
 
 class PredictRequest(Strict):
-    model_config = examples({"ids": ["red-circle-on-white.png"], "label": "background"})
+    model_config = examples({"ids": ["red-circle-on-black.png"], "label": "background"})
     ids: Annotated[list[Id], Field(min_length=1, max_length=MAX_IDS)]
     label: Name | None = Field(None, description="By default the one probed last.")
     probe: Name = Field("linear", description="linear, mlp, or a name from …/probes.")

@@ -40,7 +40,7 @@ class Range(Strict):
 
 
 class FeatureRequest(Strict):
-    model_config = examples({"ids": ["red-circle-on-white.png"], "layer": [4, 20]})
+    model_config = examples({"ids": ["red-circle-on-black.png"], "layer": [4, 20]})
     ids: Annotated[list[Id], Field(min_length=1, max_length=MAX_IDS)]
     layer: Layer | Layers | None = Field(None, description="One, several, or by default all of the store's.")
     pooling: Pooling | None = Field(None, description="By default mean.")
@@ -69,7 +69,7 @@ class EncodeRequest(Strict):
 
 class SearchRequest(Strict):
     model_config = examples(
-        {"id": "red-circle-on-white.png", "from": "images", "in": "texts", "k": 5},
+        {"id": "red-circle-on-black.png", "from": "images", "in": "texts", "k": 5},
         {"text": "a red circle", "head": "cosine", "layer": 20, "where": {"background": ["white", "grey"]}},
     )
     id: Id | None = None

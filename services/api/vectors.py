@@ -31,7 +31,7 @@ async def features(
     request: Request,
     store: StoreName,
     collection: CollectionName,
-    id: Annotated[list[Id], Query(min_length=1, max_length=MAX_IDS, examples=[["red-circle-on-white.png"]])],
+    id: Annotated[list[Id], Query(min_length=1, max_length=MAX_IDS, examples=[["red-circle-on-black.png"]])],
     layer: Annotated[list[Layer], Query(max_length=1025, description="Repeat for several; by default all.")] = [],  # noqa: B006
     pooling: Pooling | None = None,
     head: HeadName | None = None,

@@ -49,7 +49,7 @@ class _Common(Strict):
 
 
 class VerbalizeRequest(_Common):
-    model_config = examples({"id": "red-circle-on-white.png"}, {"text": "a red circle", "mode": "seeded", "k": 8})
+    model_config = examples({"id": "red-circle-on-black.png"}, {"text": "a red circle", "mode": "seeded", "k": 8})
     id: Id | None = None
     text: Text | None = None
     image: Photo | None = None

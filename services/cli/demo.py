@@ -20,9 +20,10 @@ def _describe(result: "Demo") -> None:
         print(plain(f"- {finding}"))
     store = shlex.quote(result.extraction.store)
     print(f"""
+These scenes are easy, so most layers tie. Real photos set them apart.
 Report: {result.profile.html}
 
-Try next (after `source .venv/bin/activate`):
+Try next (in a checkout, after `source .venv/bin/activate`):
   layertap info {store}
   layertap search {store} --text "a red circle"
   layertap serve {store} --load-model

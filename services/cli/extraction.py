@@ -22,6 +22,7 @@ app = typer.Typer()
 @contextmanager
 def resumable() -> Iterator[Bars]:
     try:
+        print("Starting: the model is fetched if need be, loaded and checked.", file=sys.stderr)
         with Bars() as progress:
             yield progress
     except KeyboardInterrupt:
@@ -29,12 +30,16 @@ def resumable() -> Iterator[Bars]:
         raise typer.Exit(130) from None
 
 
+def _layout(stages: int, replicas: int) -> str:
+    return f"{replicas} replica{'s' * (replicas != 1)} of {stages} stage{'s' * (stages != 1)}"
+
+
 def describe_extraction(result: "Extraction") -> None:
     for note in result.notes:
         print(plain(note))
     if done := " and ".join(f"{count:,} {name}" for name, count in result.computed.items()):
-        layout = f"{result.stages} stage(s) x {result.replicas} replica(s)"
-        print(f"Extracted {done} in {result.seconds:.1f} s, on {layout}, into {result.store}")
+        layout = _layout(result.stages, result.replicas)
+        print(f"Extracted {done} in {result.seconds:.1f} s after start-up, on {layout}, into {result.store}")
     else:
         print(f"Nothing to compute for {result.store}")
     if result.self_check and result.recipe.dtype != "float32":
@@ -53,7 +58,7 @@ def describe_extraction(result: "Extraction") -> None:
 def _describe_plan(plan: "DryRun") -> None:
     for note in plan.notes:
         print(plain(note))
-    print(f"{plan.model} in {plan.dtype} on {plan.hardware}: {plan.stages} stage(s) x {plan.replicas} replica(s)")
+    print(f"{plan.model} in {plan.dtype} on {plan.hardware}: {_layout(plan.stages, plan.replicas)}")
     table(plan.rows)
     inputs = " and ".join(f"{count:,} {name}" for name, count in plan.inputs.items())
     print(f"{inputs} at layers {spans(plan.layers)}: a store of about {plan.store_bytes / 1e9:.3g} GB")

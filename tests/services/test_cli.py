@@ -99,7 +99,7 @@ def test_ctrl_c_and_kill_9_both_resume_to_a_clean_runs_store(tiny, tmp_path, buc
 
 def test_the_demo_extracts_through_two_stages_and_ends_with_a_report(tiny, tmp_path):
     result = layertap("demo", "--model", tiny("gemma4"), cwd=tmp_path)
-    assert "64 images and 192 texts" in result.stdout, result.stderr
-    assert "2 stage(s)" in result.stdout
+    assert "48 images and 144 texts" in result.stdout, result.stderr
+    assert "2 stages" in result.stdout
     assert Path(result.stdout.split("Report: ")[1].splitlines()[0]).is_file()
     assert {"colour", "shape"} <= set(open_store(tmp_path / "layertap-demo/scenes.zarr")["images"].columns)
