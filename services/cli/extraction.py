@@ -37,7 +37,7 @@ def _layout(stages: int, replicas: int) -> str:
 def describe_extraction(result: "Extraction") -> None:
     for note in result.notes:
         print(plain(note))
-    if done := " and ".join(f"{count:,} {name}" for name, count in result.computed.items()):
+    if done := " and ".join(f"{count:,} {name}" for name, count in sorted(result.computed.items())):
         layout = _layout(result.stages, result.replicas)
         print(f"Extracted {done} in {result.seconds:.1f} s after start-up, on {layout}, into {result.store}")
     else:

@@ -73,6 +73,7 @@ class Bars(AbstractContextManager["Bars"]):
             self.__exit__()
             unit = " rows" if name in ("images", "texts", "words") else " steps"
             layout = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}, {rate_noinv_fmt}, {remaining} left"
+            before = done  # these took an unknown time, so they give no rate
             self._bar = tqdm(
                 desc=name, initial=before, total=total, unit=unit, smoothing=0, bar_format=layout, mininterval=0
             )

@@ -132,7 +132,7 @@ def serving(site, extraction, minio):
 
 def test_the_job_fills_the_store_from_several_nodes_without_keys(extraction):
     store = open_store(extraction["store"])
-    assert "2 replica(s)" in extraction["log"]
+    assert "2 replicas" in extraction["log"]
     assert (len(store["images"]), len(store["texts"]), store.layers) == (IMAGES, IMAGES, [2, 4])
     assert verify(extraction["store"]).ok
     assert (store.recipe.model, store.recipe.prompt) == ("example/tiny", PROMPT)

@@ -121,6 +121,7 @@ def test_reduced_precision_stays_near_float32_and_reports_its_error(tiny, name, 
         assert all(error.plain_error > 0 and 0 < error.error < bound for error in errors)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_serve_every_shape_without_recompiling(tiny):
     import torch._dynamo.utils
 

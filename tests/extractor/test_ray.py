@@ -21,6 +21,7 @@ def actors():
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_actor_costs_only_its_uncommitted_blocks(tiny, tmp_path, bucket):
     table, killed = samples.pairs_file(tmp_path, range(16)), []
 
@@ -42,6 +43,7 @@ def test_replicas_share_the_blocks(tiny, tmp_path):
     assert_whole(tmp_path / "s", tiny("gemma4"), tmp_path)
 
 
+@pytest.mark.slow
 def test_replicas_that_the_cluster_has_no_room_for_are_not_waited_for(tiny, tmp_path, bucket):
     write_shards(f"{bucket}/in", tar)
     result = extract(f"{bucket}/in", f"{bucket}/store", model=tiny("gemma3"), replicas=100_000)

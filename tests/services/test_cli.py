@@ -60,6 +60,7 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_ctrl_c_and_kill_9_both_resume_to_a_clean_runs_store(tiny, tmp_path, bucket):
     texts, model = samples.sentences(100), tiny("gemma4")
     (tmp_path / "texts.txt").write_text("\n".join(texts))

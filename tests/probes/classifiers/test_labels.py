@@ -169,6 +169,7 @@ def test_an_interrupted_run_resumes_and_a_lost_probe_is_refitted(store, monkeypa
     assert (len(fits), len(predict(store).rows)) == (2, ROWS)
 
 
+@pytest.mark.slow
 def test_ray_workers_give_the_same_rows(store, tmp_path, request):
     """Last in this module, which stays attached to Ray."""
     here = numbers(probe(store, "kind", out=tmp_path / "here"))

@@ -78,6 +78,7 @@ def test_an_interrupted_or_timed_fit_resumes_to_the_same_lens(tiny, corpus, lens
     assert os.listdir(tmp_path) == ["lens"]
 
 
+@pytest.mark.slow
 def test_ray_workers_merge_to_the_same_lens(tiny, corpus, lens_file, tmp_path):
     workers = min(2, len(os.sched_getaffinity(0)))
     lens.fit(corpus, tmp_path / "lens", model=tiny("gemma4"), layers=[1, 3], skip=4, workers=workers)
