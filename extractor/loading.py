@@ -47,6 +47,8 @@ class Absent(nn.Module):
         self.received = keywords
         if self.width is None:
             return values
+        # After a lookup, transformers 5.17 reads the padding token's row of `weight`.
+        self.weight = torch.zeros((), device=values.device).expand(2**31, self.width)
         return torch.zeros(*values.shape[:2], self.width, device=values.device)
 
 
