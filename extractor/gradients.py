@@ -11,13 +11,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from .linears import product
+
 ATTENTION = "layertap-gradients"
 _CACHED_TOKENS = 512
-
-
-def product(values: Tensor, weight: Tensor) -> Tensor:
-    """`values @ weight.T`."""
-    return torch.ops.mkldnn._linear_pointwise(values, weight, None, "none", [], "")
 
 
 def _broadcasting(function: Callable[[Tensor, list[Tensor]], Tensor]) -> Any:

@@ -10,6 +10,11 @@ _FP8_MAX = torch.finfo(_FP8).max
 _FP8_ALIGNMENT = 16
 
 
+def product(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`values @ weight.T + bias`, through oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+
+
 class PackedLinear(nn.Module):
     """oneDNN on weights laid out once. On AMD processors it is about twice as fast as torch's default, MKL."""
 
@@ -19,7 +24,7 @@ class PackedLinear(nn.Module):
         self.bias = linear.bias
 
     def forward(self, values: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(values, self.packed, self.bias, "none", [], "")
+        return product(values, self.packed, self.bias)
 
 
 def _quantise(values: Tensor) -> tuple[Tensor, Tensor]:

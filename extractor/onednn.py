@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .linears import suits_onednn
+from .linears import product, suits_onednn
 
 
 class _Linear(torch.autograd.Function):
@@ -16,11 +16,11 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, values: Tensor, linear: nn.Linear) -> Tensor:
         context.weight = linear.weight
         # The result can be a view, which autograd would not let a later operation change in place.
-        return torch.ops.mkldnn._linear_pointwise(values, linear.weight, linear.bias, "none", [], "").detach()
+        return product(values, linear.weight, linear.bias).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return torch.ops.mkldnn._linear_pointwise(gradient, context.weight.T, None, "none", [], ""), None
+        return product(gradient, context.weight.T), None
 
 
 def _forward(linear: nn.Linear, values: Tensor) -> Tensor:

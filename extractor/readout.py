@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .backbone import Backbone
-from .gradients import product
-from .linears import suits_onednn
+from .linears import product, suits_onednn
 
 _SLICE = 8192
 """Rows of the head that are made float32 at a time."""
