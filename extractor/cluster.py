@@ -74,6 +74,19 @@ def ray_session() -> Iterator[None]:
             ray.shutdown()
 
 
+def _connect(attempts: int = 4) -> None:
+    """The server that a ray:// head forks for each client sometimes dies at once: ray-project/ray#63202."""
+    import ray
+
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionAbortedError:
+        ray.util.disconnect()
+        if attempts == 1:
+            raise
+        _connect(attempts - 1)
+
+
 @contextmanager
 def _attached() -> Iterator[None]:
     import ray
@@ -82,7 +95,7 @@ def _attached() -> Iterator[None]:
         yield
         return
     try:
-        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        _connect()
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         address = os.environ["RAY_ADDRESS"]
         hint = " Only its own nodes can attach to HOST:PORT; from elsewhere, probes can use ray://HOST:10001."

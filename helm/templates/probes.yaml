@@ -1,6 +1,8 @@
 {{- if .Values.probes.enabled }}
 {{- $own := dict "root" . "component" "probes" "name" (print .Release.Name "-probes") }}
-{{- $spec := include "layertap.rayCluster" (dict "root" . "component" "probes" "values" .Values.probes "autoscale" true) }}
+{{- /* The head forks a server for each client, and gRPC's fork handlers can abort it: ray-project/ray#63202. */}}
+{{- $head := dict "env" (list (dict "name" "GRPC_ENABLE_FORK_SUPPORT" "value" "0")) }}
+{{- $spec := include "layertap.rayCluster" (dict "root" . "component" "probes" "values" .Values.probes "autoscale" true "head" $head) }}
 {{- $name := printf "%s-%s" $own.name (sha256sum $spec | trunc 8) }}
 {{ include "layertap.rayObject" (dict "root" . "component" "probes" "name" $name "kind" "RayCluster" "spec" $spec) }}
 ---

@@ -270,6 +270,8 @@ spec:
                 key: AWS_SESSION_TOKEN
                 name: layertap
                 optional: true
+          - name: GRPC_ENABLE_FORK_SUPPORT
+            value: '0'
           image: layertap:0.1.0-cpu
           imagePullPolicy: IfNotPresent
           name: head
