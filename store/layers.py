@@ -1,7 +1,7 @@
 """Lists of layers as users type them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .errors import InputError
 
@@ -22,3 +22,10 @@ def parse_layers(layers: str | Iterable[int], depth: int | None = None) -> list[
     if not numbers:
         raise InputError("--layers names no layer.")
     return sorted(set(numbers))
+
+
+def spans(layers: Sequence[int]) -> str:
+    """[0, 1, 2, 5] as "0-2,5"."""
+    starts = [n for n in layers if n - 1 not in layers]
+    ends = [n for n in layers if n + 1 not in layers]
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))

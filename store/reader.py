@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from . import columns, manifest
 from .artefacts import Artefacts
 from .errors import DamagedError, InputError, NotFoundError, NotReadyError
+from .layers import spans
 from .layout import ROOT, states_array
 from .manifest import POOLINGS, Manifest
 from .objects import Objects, connect
@@ -125,13 +126,14 @@ class Collection:
         try:
             return np.array([self._index[id_] for id_ in ids], np.int64)
         except KeyError as error:
-            raise NotFoundError(f"{self.name} has no id {error.args[0]!r}.") from None
+            example = f" Its ids are like {self.ids[0]!r}." if len(self) else ""
+            raise NotFoundError(f"{self.name} has no id {error.args[0]!r}.{example}") from None
 
     def done(self, layer: int | None = None) -> NDArray[np.bool_]:
         """(row,), read-only: whether the row is committed at `layer`, or else at all of the store's layers."""
         if layer not in self._done:
             if layer is not None and layer not in self.layers:
-                raise NotFoundError(f"Layer {layer} is not extracted; the store has layers {self.layers}.")
+                raise NotFoundError(f"Layer {layer} is not extracted; the store has layers {spans(self.layers)}.")
             self._done[layer] = self._group.done(self.layers if layer is None else [layer])
             self._done[layer].flags.writeable = False
         return self._done[layer]

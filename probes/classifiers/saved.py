@@ -13,7 +13,7 @@ from ...store.reader import Store
 from ...store.recipe import Recipe
 from ...store.shards import States
 from ..arguments import StoreLike, Url, artefacts_of, as_store
-from ..formats import FORMAT_VERSION, decode
+from ..formats import FORMAT_VERSION, arrays_of, damaged, decode
 from ..reports.shelf import list_reports, load_report
 
 KIND = "probes"
@@ -148,11 +148,11 @@ def open_probes(artefacts: Artefacts, of_one_run: list[ProbeInfo]) -> list[Probe
     record, probes = f"{of_one_run[0].run}.json", []
     run = decode(artefacts.load(KIND, record), Run, artefacts.url(KIND, record))
     for info in of_one_run:
+        place = artefacts.url(KIND, file_of(info.name))
+        arrays = arrays_of(artefacts.load(KIND, file_of(info.name)), place)
         try:
-            arrays = safetensors.numpy.load(artefacts.load(KIND, file_of(info.name)))
             maps = [(arrays[f"weight{depth}"], arrays[f"bias{depth}"]) for depth in range(1 + (info.probe == "mlp"))]
             probes.append(Probe(info, run, arrays["mean"], maps))
-        except (safetensors.SafetensorError, KeyError) as error:
-            place = artefacts.url(KIND, file_of(info.name))
-            raise InputError(f"{place} is damaged ({error}). Delete it and run `layertap probe` again.") from None
+        except KeyError as error:
+            raise damaged(place, error) from None
     return probes

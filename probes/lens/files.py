@@ -5,14 +5,12 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from ...store.artefacts import Artefacts
 from ...store.errors import InputError, MismatchError, NotFoundError
 from ...store.objects import Folder, Objects, connect
 from ...store.recipe import Recipe
 from ..arguments import StoreLike, Url, as_store
-from ..formats import FORMAT_VERSION, decode
+from ..formats import FORMAT_VERSION, metadata, record_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,7 +65,7 @@ class Lens:
         import safetensors.torch
 
         tensors = {f"J.{layer}": matrix.contiguous() for layer, matrix in self.matrices.items()}
-        return safetensors.torch.save(tensors, {"layertap": msgspec.json.encode(self.source).decode()})
+        return safetensors.torch.save(tensors, metadata(self.source))
 
 
 class _UsersFolder(Folder):
@@ -156,8 +154,7 @@ def _own(data: bytes, name: str) -> tuple[dict[int, Any], Source]:
     import safetensors.torch
 
     tensors = safetensors.torch.load(data)
-    header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    source = decode(header["__metadata__"]["layertap"], Source, f"The lens {name}")
+    source = record_of(data, Source, f"The lens {name}")
     return {int(key.removeprefix("J.")): matrix for key, matrix in tensors.items()}, source
 
 

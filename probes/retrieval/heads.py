@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from ...store import manifest
@@ -14,7 +12,7 @@ from ...store.errors import InputError, NotReadyError
 from ...store.reader import Collection
 from ...store.recipe import Recipe
 from ...store.shards import States
-from ..formats import FORMAT_VERSION, decode
+from ..formats import FORMAT_VERSION, arrays_of, damaged, pack, record_of
 
 Rows = NDArray[np.int64]
 Inputs = list[tuple[int, str]]
@@ -163,26 +161,23 @@ class Head:
 
     def to_bytes(self) -> bytes:
         arrays = {
-            f"{side}.{name}": np.ascontiguousarray(values)
+            f"{side}.{name}": values
             for side, tower in self.towers.items()
             for name in _ARRAYS
             if (values := getattr(tower, name)) is not None
         }
-        return safetensors.numpy.save(arrays, {"layertap": msgspec.json.encode(self.info).decode()})
+        return pack(arrays, self.info)
 
     @classmethod
     def from_bytes(cls, data: bytes, what: str) -> "Head":
+        arrays, info = arrays_of(data, what), record_of(data, HeadInfo, what)
         try:
-            arrays = safetensors.numpy.load(data)
-            # The library reads metadata only from files.
-            header = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            info = decode(header["__metadata__"]["layertap"], HeadInfo, what)
             towers = {
                 side: Tower(inputs, arrays[f"{side}.mean"], *(arrays.get(f"{side}.{name}") for name in _ARRAYS[1:]))
                 for side, inputs in info.inputs.items()
             }
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise InputError(f"{what} is damaged ({error}). Delete it and run `layertap profile` again.") from None
+        except KeyError as error:
+            raise damaged(what, error) from None
         return cls(info, towers)
 
     def described(self, **changes: Any) -> "Head":

@@ -13,10 +13,10 @@ from ...store.artefacts import Artefacts
 from ...store.errors import ModelError
 from ..arguments import Progress
 from ..checkpoints import KIND
-from ..formats import FORMAT_VERSION
+from ..formats import FORMAT_VERSION, arrays_of, pack, record_of
 from ..reports.report import Row
 from ..retrieval.heads import Rows
-from .prefixes import SUFFIX, arrays_of, pack, record_of
+from .prefixes import SUFFIX
 from .speaker import Speaker
 
 WARM_UP_STEPS = 100

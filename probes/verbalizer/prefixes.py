@@ -8,10 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import msgspec
 import numpy as np
-import safetensors.numpy
-from numpy.typing import NDArray
 
 from ...store.artefacts import Artefacts
 from ...store.errors import InputError, MismatchError, NotFoundError
@@ -19,7 +16,7 @@ from ...store.reader import Store
 from ...store.recipe import Recipe, content_hash
 from ...store.shards import States
 from ..arguments import StoreLike, Url, artefacts_of, as_store
-from ..formats import FORMAT_VERSION, decode
+from ..formats import FORMAT_VERSION, arrays_of, pack, record_of
 from .corpus import Corpus, Hashes
 
 KIND = "prefixes"
@@ -66,27 +63,6 @@ class Prefix:
 
 def prefix_name(drafts: bool, layer: int, pooling: str, digest: str) -> str:
     return f"{'draft' if drafts else 'plain'}-L{layer}-{pooling}-{digest[:8]}"
-
-
-def pack(arrays: dict[str, NDArray[Any]], record: Any) -> bytes:
-    contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    return safetensors.numpy.save(contiguous, {"layertap": msgspec.json.encode(record).decode()})
-
-
-def record_of(data: bytes, kind: Any, what: str) -> Any:
-    """From the start of what `pack` made. The library reads metadata only from files."""
-    try:
-        text = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["layertap"]
-    except (msgspec.DecodeError, KeyError, TypeError):
-        raise InputError(f"{what} is damaged, or is not a soft prefix.") from None
-    return decode(text, kind, what)
-
-
-def arrays_of(data: bytes, what: str) -> dict[str, NDArray[Any]]:
-    try:
-        return safetensors.numpy.load(data)
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise InputError(f"{what} is damaged ({error}). Delete it and train again.") from None
 
 
 def list_prefixes(store: StoreLike, *, out: Url | None = None) -> list[PrefixInfo]:

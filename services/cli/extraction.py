@@ -10,7 +10,8 @@ import typer
 
 from ... import extractor
 from ...store.errors import InputError
-from .output import Bars, Json, plain, show, spans, table
+from ...store.layers import spans
+from .output import Bars, Json, plain, show, table
 from .stores import describe_rows
 
 if TYPE_CHECKING:

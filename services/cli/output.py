@@ -42,13 +42,6 @@ def table(rows: Sequence[Mapping[str, Any]]) -> None:
     Console(width=None if sys.stdout.isatty() else 240).print(grid)
 
 
-def spans(numbers: Sequence[int]) -> str:
-    """[0, 1, 2, 5] as "0-2,5"."""
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends))
-
-
 def fail(error: Exception, *, as_json: bool) -> NoReturn:
     print(f"Error: {plain(error)}", file=sys.stderr)
     if as_json:

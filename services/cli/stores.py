@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ... import store as stores
-from .output import Json, StoreUrl, plain, show, spans, table
+from ...store.layers import spans
+from .output import Json, StoreUrl, plain, show, table
 
 if TYPE_CHECKING:
     from ...store.summary import StoreInfo

@@ -1,15 +1,8 @@
 // Held-out R@1 by layer, a line for each probe.
-import { $, element } from "./client.js";
+import { $, element, shape } from "./client.js";
 
 const COLOURS = { cosine: "#0072b2", infonce: "#d55e00", cca: "#009e73", fused: "#cc79a7" };
 const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [560, 300, 42, 12, 10, 36];
-
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
-}
 
 function axes(x, y, depth, top) {
   const parts = [shape("text", { x: x(depth / 2), y: HEIGHT - 3, "text-anchor": "middle" }, "layer")];

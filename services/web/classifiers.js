@@ -1,5 +1,5 @@
 // Probing classifiers and interventions: start them, follow them, and show their reports.
-import { $, element, json, reporting, request, setOptions } from "./client.js";
+import { element, json, reporting, request, setOptions, shape, viewReport } from "./client.js";
 
 const INTERNAL = ["status", "id", "content_hash", "error", "source", "source_stamp", "thumbnail", "truncated"];
 const FREE_TEXT = ["text", "text_id", "image_id", "word", "start", "end", "lemma", "head"];
@@ -28,13 +28,6 @@ function choice(name, values = []) {
   const select = element("select", { name });
   setOptions(select, values);
   return select;
-}
-
-function shape(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children);
-  return node;
 }
 
 /** A line of `lines` is its name, column and colour, and for a solid one with an interval, whose rows it takes. */
@@ -221,10 +214,7 @@ export async function open(section, store, service) {
 
   const intervening = interveneForm(service, start);
   picker.onchange = reporting(show);
-  page.onclick = reporting(async () => {
-    $("viewer").querySelector("iframe").srcdoc = await (await request(`${store.base}/reports/${picker.value}/html`)).text();
-    $("viewer").showModal();
-  });
+  page.onclick = reporting(() => viewReport(store, picker.value));
   const heading = element("div", { className: "row wrap" }, element("h2", {}, "Results"), picker, page);
   section.replaceChildren(
     element("div", {}, probeForm(store, service, start), intervening),

@@ -9,6 +9,17 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+export const labelled = (name, control) => element("label", {}, `${name} `, control);
+export const row = (...children) => element("div", { className: "row wrap" }, ...children);
+export const quiet = (text) => element("p", { className: "quiet" }, text);
+
+export function shape(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
 export function setOptions(select, values) {
   const before = select.value;
   select.replaceChildren(...values.map((value) => new Option(value, value)));
@@ -26,6 +37,11 @@ export async function request(path, { body, ...options } = {}) {
 }
 
 export const json = async (...parts) => (await request(...parts)).json();
+
+export async function viewReport(store, name) {
+  $("viewer").querySelector("iframe").srcdoc = await (await request(`${store.base}/reports/${name}/html`)).text();
+  $("viewer").showModal();
+}
 
 /** An event handler that shows its failure at the top of the page. */
 export const reporting = (work) => async (...parts) => {

@@ -1,13 +1,10 @@
 // The lens: a film of a text, a conversation or a stored row, and the word-span experiment.
-import { $, element, json, reporting, request } from "./client.js";
+import { $, element, json, labelled, quiet, reporting, row, viewReport } from "./client.js";
 
 const SHADES = [1, 8, 30, 100, 1000, Infinity];
 const shade = (rank) => `s${SHADES.findIndex((limit) => rank <= limit)}`;
 const visible = (token) => token.replaceAll("\n", "↵").replace(/^ /, "·");
 const split = (text, separator) => text.split(separator).map((part) => part.trim()).filter(Boolean);
-const labelled = (name, input) => element("label", {}, `${name} `, input);
-const note = (text) => element("p", { className: "quiet" }, text);
-const row = (...children) => element("div", { className: "row wrap" }, ...children);
 const findings = (lines) => element("ul", {}, ...lines.map((line) => element("li", {}, line)));
 const choice = (id, pairs) => element("select", { id }, ...pairs.map(([value, text]) => new Option(text, value)));
 
@@ -45,7 +42,7 @@ function film(reading) {
   const [first, last] = reading.residence?.tail ?? [];
   return [
     ...reading.conversation.map((turn) => element("p", { className: "lens-turn" }, element("b", {}, `${turn.role}: `), turn.content)),
-    note(`Each cell's top token, shaded by ${tracked.size ? "the best tracked word's rank" : "where its top 8 has the deepest layer's top token"}.`),
+    quiet(`Each cell's top token, shaded by ${tracked.size ? "the best tracked word's rank" : "where its top 8 has the deepest layer's top token"}.`),
     grid(reading.layers, reading.positions.map((position) => reading.tokens[position].token), cell, (at) => first <= reading.positions[at] && reading.positions[at] <= last),
     findings(reading.findings),
     reading.residence ? table(reading.residence.words, ["word", "listed", "rank", "layer", "position", "held"]) : "",
@@ -66,15 +63,12 @@ function spanResults(report, store) {
   const trial = choice("span-trial", report.rows.map((each, at) => [at, `k = ${each.k}, order ${each.order}`]));
   const map = element("div", { className: "lens-heat" });
   (trial.onchange = () => map.replaceChildren(heatMap(report.maps[trial.value])))();
-  const onclick = reporting(async () => {
-    $("viewer").querySelector("iframe").srcdoc = await (await request(`${store.base}/reports/${report.name}/html`)).text();
-    $("viewer").showModal();
-  });
+  const onclick = reporting(() => viewReport(store, report.name));
   return [
     findings(report.findings),
     table(report.rows, report.columns),
     row(labelled("Trial", trial), report.name ? element("button", { type: "button", onclick }, "Open the saved report") : ""),
-    note("The best rank of any list word. The tail's tokens are yellow."),
+    quiet("The best rank of any list word. The tail's tokens are yellow."),
     map,
   ];
 }
@@ -114,7 +108,7 @@ function spanCard(store, enabled, through) {
   const pool = element("textarea", { id: "span-words", rows: 4, placeholder: "oak = tree\ntrout = fish" });
   const [instruction, question] = ["Remember {items}. Reply only READY.", "Which was the {property}?"].map((placeholder) => element("textarea", { rows: 1, placeholder }));
   const own = element("details", {}, element("summary", {}, "Your own words and wording"), labelled("A word = its property, on each line", pool), labelled("Instruction", instruction), labelled("Question", question));
-  const about = note("The model is given lists to hold, in three orders, and is then asked for one word. On a CPU this takes minutes.");
+  const about = quiet("The model is given lists to hold, in three orders, and is then asked for one word. On a CPU this takes minutes.");
   return card("lens-span", "Word span", "Run the experiment", enabled, [about, row(labelled("List lengths", ks)), own], async () => {
     const pairs = split(pool.value, "\n").map((line) => line.match(/^(.*?)\s*(?:=\s*(.*))?$/).slice(1).map((part) => part ?? ""));
     const body = { ...through(), instruction: instruction.value || null, question: question.value || null };
@@ -129,7 +123,7 @@ export async function open(section, store, service) {
     const through = () => ({ lens: $("lens-name").value || null });
     section.replaceChildren(
       row(labelled("Lens", choice("lens-name", [["", "logit"]]))),
-      note(service.model_loaded ? "Layer 0 is the embeddings, L the output of block L, and the last follows the final norm." : "The lens runs the model: restart the service with --load-model."),
+      quiet(service.model_loaded ? "Layer 0 is the embeddings, L the output of block L, and the last follows the final norm." : "The lens runs the model: restart the service with --load-model."),
       readCard(store, service.model_loaded, through),
       spanCard(store, service.model_loaded, through),
     );

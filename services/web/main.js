@@ -1,6 +1,6 @@
 // Choosing a store; its profile, jobs and reports.
 import { drawProfile } from "./chart.js";
-import { $, element, json, reporting, request, setOptions, start } from "./client.js";
+import { $, element, json, reporting, request, setOptions, start, viewReport } from "./client.js";
 import { choose, chosenLayer, useStore } from "./search.js";
 
 let service, store, profile, timer;
@@ -13,10 +13,7 @@ function redraw() {
 }
 
 function reportItem(report) {
-  const open = reporting(async () => {
-    $("viewer").querySelector("iframe").srcdoc = await (await request(`${store.base}/reports/${report.name}/html`)).text();
-    $("viewer").showModal();
-  });
+  const open = reporting(() => viewReport(store, report.name));
   const when = new Date(report.created).toLocaleString() + (report.out_of_date ? " (out of date)" : "");
   return element("li", {}, element("button", { onclick: open }, `${report.kind} report`), when);
 }

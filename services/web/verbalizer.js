@@ -1,5 +1,5 @@
 // The verbalizer's view: a state in words beside its anchors, and the prefixes that generate them.
-import { $, element, json, request, setOptions } from "./client.js";
+import { element, json, labelled, quiet, request, row, setOptions, viewReport } from "./client.js";
 
 const MAX_PHOTO_BYTES = 23 * 2 ** 20;
 const CONTROLS = {
@@ -10,9 +10,6 @@ const CONTROLS = {
 };
 const ENTROPIES = { nats_own: "with its vector", nats_shuffled: "with a shuffled one", nats_none: "without a prefix" };
 
-const labelled = (name, control) => element("label", {}, `${name} `, control);
-const row = (...children) => element("div", { className: "row wrap" }, ...children);
-const quiet = (text) => element("p", { className: "quiet" }, text);
 const button = (text, onclick, disabled = false) => element("button", { type: "button", onclick, disabled }, text);
 const number = (name, value, max) => element("input", { id: `verbalizer-${name}`, type: "number", min: 1, max, value });
 
@@ -116,10 +113,7 @@ function prefixCard(store, service, settings) {
   const drafts = element("input", { id: "verbalizer-drafts", type: "checkbox" });
   const pause = Object.assign(button("Pause", () => (pause.hidden = true)), { hidden: true });
   const locked = !(service.model_loaded && service.may_write);
-  const openReport = (name) => async () => {
-    $("viewer").querySelector("iframe").srcdoc = await (await request(`${store.base}/reports/${name}/html`)).text();
-    $("viewer").showModal();
-  };
+  const openReport = (name) => () => viewReport(store, name);
   const start = (work) => async () => {
     [train.disabled, evaluate.disabled, bar.hidden] = [true, true, false];
     bar.removeAttribute("value");
