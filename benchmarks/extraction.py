@@ -11,6 +11,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -166,16 +167,19 @@ class Bench:
         )
 
     def baselines(self):
-        sizes = (
-            {"texts": (128, 256, 512), "images": (8, 16)} if self.gpu else {"texts": (32, 64, 128), "images": (1, 4)}
-        )
+        sizes = {"texts": (32, 64, 128), "images": (1, 4)}
+        if self.gpu:
+            sizes = {"texts": (64, 128, 256), "images": (4, 8, 16)}
         for group, contents in self.inputs.items():
             published, plain = (getattr(self.loops, f"{name}_{group}") for name in ("published", "plain"))
             published(contents if self.gpu else contents[: len(contents) // 8])  # a GPU plans attention for each shape
             seconds, result = timed(partial(published, contents), self.repeats)
             self.report(group, "published", seconds)
             self.expected[group] = first_rows(*result)
-            trials = {size: timed(partial(plain, contents, size), 1)[0] for size in sizes[group]}
+            trials = {}
+            with suppress(torch.OutOfMemoryError):
+                for size in sizes[group]:
+                    trials[size] = timed(partial(plain, contents, size), 1)[0]
             size = min(trials, key=trials.get)
             seconds, result = timed(partial(plain, contents, size), self.repeats)
             self.report(group, "plain", min(seconds, trials[size]), batch=size)

@@ -33,7 +33,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DELAY_SECONDS = 0.03
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["layertap.extractor.dispatch", "layertap.extractor.job", "layertap.probes.retrieval.profile", "xarray", "s3fs"]
+    [f"layertap.{name}" for name in ("extractor.dispatch", "extractor.job", "probes.retrieval.profile")]
+    + ["xarray", "s3fs", "tensorstore"]
 )
 
 

@@ -18,13 +18,20 @@ _NAME = "layertap"
 BAND = 256
 
 
+def _cudnn_takes(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> bool:
+    """With grouped heads, on Hopper, where torch tries cuDNN's kernel first."""
+    cuda = torch.backends.cuda
+    hopper = torch.cuda.get_device_capability(query.device)[0] == 9
+    return hopper and cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, value, bias, 0.0, False, True))
+
+
 @torch.library.custom_op("layertap::attend", mutates_args=())
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
     """(1, head, token, dim) to (1, token, head, dim)."""
     length, heads = mask.shape[1], query.shape[1]
     query, key, value = (part[0].unflatten(1, (-1, length)).transpose(0, 1) for part in (query, key, value))
     bias = mask.view(-1, 1, length, length) if len(mask) else None
-    if query.is_cuda and key.shape[1] < heads:
+    if query.is_cuda and key.shape[1] < heads and not _cudnn_takes(query, key, value, bias):
         # CUDA's memory-efficient kernel, the one that takes both a mask and heads of 512, lacks grouped heads.
         key, value = (part.repeat_interleave(heads // key.shape[1], dim=1) for part in (key, value))
     kernel = partial(scaled_dot_product_attention, scale=scale, enable_gqa=key.shape[1] < heads)

@@ -16,7 +16,7 @@ def product(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 class PackedLinear(nn.Module):
-    """oneDNN on weights laid out once. On AMD processors it is about twice as fast as torch's default, MKL."""
+    """oneDNN on weights laid out once. On AMD with AVX-512 it is twice as fast as torch's default, MKL."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()

@@ -117,7 +117,7 @@ class _Rehearsal:
             )
         tokens = self.batch.tokens.ravel()
         self.own = [_own_arguments(stage, tokens[path], self.batch.images) for path in self.batch.paths]
-        flow = stage.enter(self.batch)
+        flow = stage.enter(self.batch, self.expected[0][0] if self.batch.pictures else None)
         for index in range(stage.span.start, stage.span.stop):
             block, arguments = stage.decoder.layers[index], stage.arguments(index, flow)
             self.inputs[index] = (flow.hidden, _as(stage.dtype, arguments))

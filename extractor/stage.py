@@ -71,7 +71,8 @@ class Stage:
                 pooled.add(index + 1, self.decoder.norm(flow.hidden) if last else flow.hidden)
         return pooled, self.leave(batch, flow) if hand_on else None
 
-    def enter(self, batch: Batch) -> Flow:
+    def enter(self, batch: Batch, features: Tensor | None = None) -> Flow:
+        """`features` are the tower's output for the batch's pictures, if the caller has it already."""
         tokens, positions, sees = (upload(array, self.device) for array in (batch.tokens, batch.positions, batch.sees))
         slots = (
             (tokens == self.architecture.image_token) if batch.images else torch.zeros_like(tokens, dtype=torch.bool)
@@ -80,7 +81,7 @@ class Stage:
             carry = tree_map_only(np.ndarray, lambda array: upload(array, self.device).view(self.dtype), batch.carry)
             flow = Flow(**carry, by_kind={})
         else:
-            flow = self._embed(batch, tokens, slots)
+            flow = self._embed(batch, tokens, slots, features)
         flat_positions = positions.view(1, -1)
         for kind in set(self.architecture.kinds[self.span.start : self.span.stop]):
             rotary = self.decoder.rotary_emb(flow.hidden, flat_positions, *([kind] if self._typed_rotary else []))
@@ -114,13 +115,14 @@ class Stage:
         features = self.model.get_image_features(**inputs, return_dict=True).pooler_output
         return torch.cat([part.flatten(0, -2) for part in features])
 
-    def _embed(self, batch: Batch, tokens: Tensor, slots: Tensor) -> Flow:
+    def _embed(self, batch: Batch, tokens: Tensor, slots: Tensor, features: Tensor | None) -> Flow:
         # A slot's id may lie outside the vocabulary. Gemma 4 looks up its per-layer inputs as padding.
         tokens = tokens.masked_fill(slots, self.architecture.text.pad_token_id if self.architecture.gemma4 else 0)
         hidden = self.decoder.embed_tokens(tokens.view(1, -1))
-        if batch.pictures:
+        if batch.pictures and features is None:
             groups = _like_shapes(batch.pictures, _TOWER_IMAGES[self.device.type])
             features = torch.cat([self.image_features(arrays) for arrays in groups])
+        if features is not None:
             hidden[0, upload(batch.bags, self.device)] = features.to(self.dtype)
         per_layer = None
         if getattr(self.decoder, "hidden_size_per_layer_input", 0):

@@ -27,11 +27,11 @@ def array(values: Tensor) -> NDArray:
 
 @cache
 def _has_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. oneDNN is about twice as fast as torch's default, MKL, on AMD processors."""
+    """`left @ right.T`. oneDNN is about twice as fast as torch's default, MKL, on AMD processors with AVX-512."""
     if left.is_cpu and left.numel() * len(right) >= _SMALL_PRODUCT and _has_onednn():
         if not (right.is_contiguous() or right.T.is_contiguous()):
             right = right.contiguous()  # other strides get oneDNN's slow reference kernel

@@ -1,16 +1,22 @@
 """Run one function over many layers: as Ray tasks on a cluster, and in this process otherwise."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 from ..extractor.cluster import cluster_given, ray_session
 from ..store.errors import LayertapError, MismatchError, PlanError
+from ..store.objects import Folder
 from ..store.reader import Store, open_store
 from .arguments import Progress
 
 T = TypeVar("T")
 MAX_TASK_CPUS = 4
+# A remote layer of up to this many numbers spends its time waiting for requests, so several are run at once.
+_SMALL_LAYER = 2**21
+_SMALL_LAYERS_AT_ONCE = 4
 
 
 class Steps:
@@ -37,8 +43,15 @@ def run_tasks(task: Callable[[Store, Any, Any], T], store: Store, plan: Any, ite
 
 
 def _in_process(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
-    for position, item in enumerate(items):
-        yield position, task(store, plan, item)
+    largest = max((len(rows) * rows.width for rows in store.collections.values()), default=0)
+    if isinstance(store.objects, Folder) or largest > _SMALL_LAYER:
+        yield from enumerate(task(store, plan, item) for item in items)
+        return
+    pool = ThreadPoolExecutor(_SMALL_LAYERS_AT_ONCE)
+    try:
+        yield from enumerate(pool.map(partial(task, store, plan), items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _on_worker(task: Callable[..., T], url: str, uid: str, plan: Any, item: Any) -> T | LayertapError:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -19,6 +20,7 @@ _DELIMITERS = ",\t;|"
 _PREAMBLE_LINES = 30
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 csv.field_size_limit(2**28)
 
@@ -127,7 +129,21 @@ def _parse(place: Place, text: str, start: int, delimiter: str, quoting: Any) ->
         for position, (name, column) in enumerate(zip(names, cells))
         if name or any(column)
     }
-    return Columns(place.name, values, lines, "," if delimiter == ";" else ".")
+    return _without_totals(Columns(place.name, values, lines, "," if delimiter == ";" else "."))
+
+
+def _without_totals(table: Columns) -> Columns:
+    """A last row that says "Total" and holds a column's sum could also be data, so the user decides."""
+    last = {name: cells[-1] for name, cells in table.values.items() if cells and cells[-1].strip()}
+    if last and _TOTAL.fullmatch(next(iter(last.values())).strip()):
+        for name in last:
+            *above, total = table.typed(name)
+            if above and not isinstance(total, str) and math.isclose(sum(filter(None, above)), total, rel_tol=1e-6):
+                raise InputError(
+                    f"{table.name}, line {table.lines[-1]}: this looks like a row of totals, as {name!r} holds the sum "
+                    "of the rows above. Delete the row, or move it up if it is data."
+                )
+    return table
 
 
 def check_names(place: Place, names: Collection[str], line: int) -> None:

@@ -78,6 +78,7 @@ def test_every_way_of_saving_a_table_gives_the_same_rows(tmp_path, name):
         ("a.csv", "id,text\n1,a\n,b\n", "line 3: 'id' is empty"),
         ("a.csv", "text,text\na,b\n", "line 1: the column 'text' appears 2 times"),
         ("a.csv", "x,y\n1,a\n", "no header names"),
+        ("a.csv", "text;n\na;1,5\nb;\nc;2\nTotal;3,5\n", "line 5: this looks like a row of totals"),
         ("a.csv", "id,y\n1,a\n", "no image or text column among id, y"),
         ("a.csv", "id,text\n", "has no rows"),
         ("a.csv", "text\na\ncafé\n".encode("cp1252"), "line 3: not UTF-8"),
