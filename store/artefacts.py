@@ -4,7 +4,7 @@ import os
 import re
 
 from .errors import InputError, NotFoundError
-from .objects import ABSENT, PRIVATE, Objects, connect
+from .objects import ABSENT, PRIVATE, Http, Objects, connect
 
 _NAME = re.compile(r"\w[\w.@+=-]{0,199}", re.ASCII)
 
@@ -31,6 +31,10 @@ class Artefacts:
     def names(self, kind: str) -> list[str]:
         """Sorted. Over HTTP this needs a server that lists folders."""
         return self.objects.names(f"{PRIVATE}/{kind}")
+
+    def listable(self) -> bool:
+        """Many HTTP servers list no folders, and then `names` finds nothing."""
+        return not isinstance(self.objects, Http) or bool(self.objects.names(PRIVATE))
 
     def url(self, kind: str, name: str) -> str:
         return f"{self.objects.url}/{self.key(kind, name)}"

@@ -42,19 +42,20 @@ class Recipe:
         """Equal for two recipes exactly when `require` accepts one for the other."""
         return fingerprint(self._identity())
 
-    def require(self, other: "Recipe") -> None:
-        """Raise `MismatchError`, naming each difference, unless `other` gives the same vectors."""
+    def require(self, other: "Recipe", origin: str | None = None) -> None:
+        """Raise `MismatchError`, naming each difference, unless `other`, kept in `origin`, gives the same vectors."""
         if self.digest == other.digest:
             return
         ours, theirs = (_flatten(asdict(recipe)) for recipe in (self, other))
+        where = f"in {origin}" if origin else "here"
         differences = [
-            f"{name} is {ours.get(name)!r} in the store but {theirs.get(name)!r} here"
+            f"{name} is {ours.get(name)!r} in the store but {theirs.get(name)!r} {where}"
             for name in ours | theirs
             if ours.get(name) != theirs.get(name)
         ]
         raise MismatchError(
             "The recipe differs from the store's:\n  " + "\n  ".join(differences)
-            + "\nUse the store's settings, or another store."
+            + ("\nExtract both with the same settings." if origin else "\nUse the store's settings, or another store.")
         )  # fmt: skip
 
 

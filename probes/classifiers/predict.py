@@ -37,7 +37,7 @@ def predict(
     source = store if source is None else as_store(source)
     found = load_probe(source, label, probe=probe, layer=layer, on=on, out=out)
     run, info = found.run, found.info
-    store.recipe.require(run.recipe)
+    store.recipe.require(run.recipe, source.name)
     if isinstance(ids, str):
         raise InputError("Give a list of ids.")
     collection = store[run.on]

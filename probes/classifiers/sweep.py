@@ -143,7 +143,7 @@ def _same_rows(store: Store, control: Store, examples: Examples, layers: list[in
     ours, theirs = store.recipe.weights, control.recipe.weights
     if control.manifest.uid == store.manifest.uid or (ours and not (theirs or "").startswith("random")):
         raise InputError(f"{control.name} is no control: make one with `layertap extract --random-weights`.")
-    store.recipe.require(replace(control.recipe, weights=ours))
+    store.recipe.require(replace(control.recipe, weights=ours), control.name)
     own, other = store[examples.on], control[examples.on]
     try:
         rows = other.locate(own.ids[examples.rows].tolist())

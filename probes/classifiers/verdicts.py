@@ -139,6 +139,8 @@ class Judge:
             if standing.informative:
                 return CONTROLLED, f"{_NAMES[probe]} beats the baseline, but not {' or '.join(standing.unbeaten)}"
         for probe, standing in standings.items():
-            if standing.row["train_score"] - floor >= MEMORISED_SHARE * (1 - floor) > 0:
+            if (lead := standing.row["train_score"] - floor) >= MEMORISED_SHARE * (1 - floor) > 0:
+                if standing.row["score"] - floor > lead / 2:
+                    return UNDECIDED, f"{_NAMES[probe]} leads the baseline on new rows, but they are too few to be sure"
                 return MEMORISED, f"{_NAMES[probe]} fits its training rows, and does not beat the baseline on new ones"
         return UNDECIDED, "no probe beats the baseline and shuffled labels; other probes or more rows might"

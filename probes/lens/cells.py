@@ -80,7 +80,7 @@ class Viewer:
         if source.recipe is None:
             cautions.append(f"The lens {self.name} names no model: only its width and depth could be checked.")
         if source.prompts < USABLE_PROMPTS:
-            cautions.append(f"The lens {self.name} is a mean over only {source.prompts} prompts, so it is noisy.")
+            cautions.append(f"The lens {self.name} is a mean over few prompts ({source.prompts}), so it is noisy.")
         return cautions
 
     @torch.no_grad()

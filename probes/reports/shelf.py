@@ -46,6 +46,11 @@ def list_reports(store: StoreLike, *, kind: str | None = None, out: Url | None =
     """The store's reports, newest first. `out` is where they were saved, if not in the store."""
     store = as_store(store)
     artefacts = artefacts_of(store, out)
+    if not artefacts.listable():
+        raise NotFoundError(
+            f"The server of {artefacts.objects.url} lists no folders, so reports and probes cannot be found there. "
+            "Use the store's folder or s3:// URL, or the service's own routes."
+        )
     reports = []
     for file in artefacts.names(KIND):
         if file.endswith(".json") and (kind is None or file.startswith(f"{kind}-")):

@@ -169,7 +169,7 @@ def cosine_info(
 def _saved(artefacts: Artefacts, store: Store, id_: str, listed: HeadInfo | None) -> Head:
     file = file_of(id_)
     head = Head.from_bytes(artefacts.load(KIND, file), artefacts.url(KIND, file))
-    store.recipe.require(head.info.recipe)
+    store.recipe.require(head.info.recipe, f"the head {head.info.name}")
     if missing := [layer for layer in head.layers if layer not in store.layers]:
         raise NotFoundError(f"The head {head.info.name} needs layers {missing}, which {store.name} does not have.")
     return Head(listed, head.towers) if listed else head.described(out_of_date=head.info.store_version != store.version)

@@ -85,7 +85,8 @@ def _labels(stores: list[Store]) -> list[str]:
 
 def _newest(store: Store, out: Url | None) -> list[Report]:
     found = {}
-    places = [(info, place) for place in {None, out} for info in list_reports(store, out=place)]
+    shelves = {out, None if store.artefacts.listable() else out}
+    places = [(info, place) for place in shelves for info in list_reports(store, out=place)]
     for info, place in sorted(places, key=lambda both: both[0].created):
         if info.kind in KINDS and info.origins[0].version.startswith(store.manifest.uid):
             found[info.kind] = info.name, place

@@ -71,7 +71,11 @@ class Tower:
         """(row, len(inputs) * width) to unit vectors, or to zero for a row that equals the mean."""
         states = np.asarray(states, np.float32)
         if states.ndim != 2 or states.shape[1] != len(self.mean):
-            raise InputError(f"This head takes rows of {len(self.mean)} values, not an array of {states.shape}.")
+            raise InputError(
+                f"This head takes rows of {len(self.mean)} values, not an array of {states.shape}: the states at "
+                f"{', '.join(f'layer {layer} ({pooling})' for layer, pooling in self.inputs)}. For another layer's "
+                "states, name that layer."
+            )
         with np.errstate(all="ignore"):
             vectors = states - self.mean
             if self.weight is not None:

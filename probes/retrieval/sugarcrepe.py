@@ -88,7 +88,7 @@ def sugarcrepe(
     triples, omitted = find_triples(store, layers + (trial.head.layers if trial else []), trial.seen if trial else None)
     job, counts = Job(triples, choose("pooling", poolings, POOLINGS)), {"triples": len(triples)}
     if trainer is not None:
-        store.recipe.require(trainer.recipe)
+        store.recipe.require(trainer.recipe, trainer.name)
         split, dropped = split_store(trainer, layers, seed=seed, skip=_benchmark_photos(trainer, store), test=False)
         fitted = [probe for probe in choose("probe", probes, ("cosine", *FITTED)) if probe != "cosine"]
         job = replace(job, train=trainer.url, plan=Plan(split, fitted, job.poolings, seed, artefacts.objects.url))

@@ -46,7 +46,7 @@ def require_centre(store: Store, source: str, centre: Store | None, layer: int) 
         raise InputError("--centre is for photos and words: a text is centred on the mean of the store's texts.")
     centre = centre or store
     try:
-        store.recipe.require(centre.recipe)
+        store.recipe.require(centre.recipe, centre.name)
     except MismatchError as error:
         raise MismatchError(f"{centre.name} cannot centre a query of {store.name}. {error}") from None
     count = int(centre[source].done(layer).sum()) if source in centre and layer in centre.layers else 0

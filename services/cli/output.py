@@ -25,7 +25,9 @@ def show(result: T, as_json: bool, describe: Callable[[T], None]) -> None:
 
 def plain(value: Any) -> str:
     """Users' text must not reach a terminal as control codes."""
-    text = f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.1e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
+    text = "" if value is None else str(value)
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text)
 
 

@@ -16,6 +16,7 @@ from PIL import Image
 
 from layertap import probes
 from layertap.store import import_states, open_store
+from layertap.store.errors import NotFoundError
 from tests import reference, samples
 from tests.conftest import wait_until
 from tests.services.conftest import planted, serving
@@ -167,6 +168,8 @@ def test_stock_xarray_and_layertap_open_the_zarr_route(client, model_client):
     remote = open_store(f"{client.base_url}{BASE}/zarr")
     assert np.array_equal(remote["texts"]._pick(2, "mean", np.array([150])), STATES["texts/mean"][1, [150]])
     assert probes.search(remote, id="t5", k=1).results[0]["id"] == "i5"
+    with pytest.raises(NotFoundError, match="lists no folders"):
+        probes.list_reports(remote)
 
 
 def test_ranges_and_etags(client, stores):

@@ -85,6 +85,13 @@ def test_few_rows_in_a_wide_space_are_memorised(url, rng):
     assert verdicts(report) == {0: "memorised"}
 
 
+def test_a_perfect_score_on_too_few_held_out_rows_is_undecided(url, rng):
+    label, states = np.arange(40) % 2, noise(rng, 1, 40)
+    states += 8 * label[:, None]
+    report = probe(store_of(url, states, label=label), "label")
+    assert (report.rows[0]["score"], verdicts(report)) == (1, {0: "undecided"})
+
+
 def test_what_the_embeddings_or_random_weights_also_show_is_no_finding(tmp_path, rng):
     label, recipe = np.arange(400) % 2, Recipe("model", 2, WIDTH, weights="abc")
     states, untrained = noise(rng, 3, 400), noise(rng, 3, 400)
