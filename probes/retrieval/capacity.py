@@ -124,7 +124,11 @@ def in_pool(ranks: Rows, total: int, size: int) -> Row:
     distinct, places = np.unique(ranks, return_inverse=True)
 
     def at_most(cut: int) -> np.ndarray:
-        return hypergeom.cdf(cut - 1, total - 1, distinct - 1, size - 1)[places]
+        """SciPy takes 0.1 ms a value, so it is spared those that Hoeffding's bound puts within e^-40 of 0 or 1."""
+        room = cut - 1 - (distinct - 1) * (size - 1) / (total - 1)
+        chances, open_ = (room >= 0).astype(float), room**2 <= 20 * np.minimum(distinct, size) + 1
+        chances[open_] = hypergeom.cdf(cut - 1, total - 1, distinct[open_] - 1, size - 1)
+        return chances[places]
 
     median = bisect_left(range(size), True, lo=1, key=lambda cut: at_most(cut).mean() >= 0.5 - 1e-12)
     row: Row = {"pool": size}
