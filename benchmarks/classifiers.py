@@ -47,7 +47,7 @@ def scikit_learn(states, examples, tolerance):
     states = StandardScaler(copy=False).fit(states[examples.fit]).transform(states)
     model, labels, trials = LogisticRegression(warm_start=True, tol=tolerance), examples.targets, []
     for l2 in LOGISTIC_L2:
-        model.set_params(C=1 / (l2 * examples.fitted)).fit(states[examples.fit], labels[examples.fit])
+        model.set_params(alpha=l2 * examples.fitted).fit(states[examples.fit], labels[examples.fit])
         chances = model.predict_proba(states[examples.validation])
         loss = log_loss(labels[examples.validation], chances, labels=model.classes_)
         trials.append((loss, model.predict(states[examples.test]), l2))

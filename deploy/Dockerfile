@@ -3,11 +3,11 @@
 #   docker build -f deploy/Dockerfile --build-arg FLAVOR=cuda -t layertap:0.1.0-cuda .
 ARG FLAVOR=cpu
 
-FROM python:3.11-slim-bookworm AS cpu
+FROM python:3.14-slim-trixie AS cpu
 ENV UV_TORCH_BACKEND=cpu
 
 # PyTorch's default wheels bring CUDA with them. torch.compile needs a compiler when it runs.
-FROM python:3.11-slim-bookworm AS cuda
+FROM python:3.14-slim-trixie AS cuda
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

@@ -26,7 +26,7 @@ spec:
     - {name: models, persistentVolumeClaim: {claimName: layertap-models}}
   containers:
     - name: copy
-      image: python:3.11-slim-bookworm
+      image: python:3.14-slim-trixie
       command: [sleep, infinity]
       securityContext:
         allowPrivilegeEscalation: false

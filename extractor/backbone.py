@@ -50,12 +50,12 @@ class Backbone:
         self.device, self.dtype = self.model.get_input_embeddings().weight.device, self.model.dtype
 
     @classmethod
-    def named(cls, model: str, *, revision: str | None = None, dtype: str | None = None) -> "Backbone":
+    def named(cls, model: str, *, revision: str | None = None, dtype: str | None = None) -> Backbone:
         """A hub model or a folder, in this machine's default dtype unless given."""
         return cls(checkpoint.model_recipe(model, revision=revision, dtype=dtype or Hardware.here().default_dtype))
 
     @classmethod
-    def of(cls, stored: Recipe) -> "Backbone":
+    def of(cls, stored: Recipe) -> Backbone:
         """A store's model. Raises `MismatchError` if its files have changed."""
         return cls(checkpoint.inherit(stored))
 

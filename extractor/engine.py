@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +21,6 @@ from .packing import Batch, Item
 from .plain import PlainStage
 from .stage import Stage
 
-T = TypeVar("T")
-R = TypeVar("R")
 _FETCHERS = 16
 _DECODERS = 12
 
@@ -62,7 +60,7 @@ class Inputs:
     thumbnails: bool = False
 
 
-def ahead(function: Callable[[T], R], values: Iterable[T], threads: int, depth: int) -> Iterator[R]:
+def ahead[T, R](function: Callable[[T], R], values: Iterable[T], threads: int, depth: int) -> Iterator[R]:
     """`map` on threads, in order, with at most `depth` results waiting."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()

@@ -5,7 +5,7 @@ import os
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from itertools import takewhile
+from itertools import batched, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,9 +59,9 @@ class Intake:
             # Their rows may be waiting for work, which must not start from what the files held before.
             changed = [url for url in stale if url in self._known]
             self._unread.extend([*changed, *(url for url in stale if url not in self._known)])
-            for start in range(0, len(changed), _FILES_AHEAD):
+            for files in batched(changed, _FILES_AHEAD):
                 self._read_ahead()
-                self._take(min(_FILES_AHEAD, len(changed) - start), strict=False)
+                self._take(len(files), strict=False)
             self._read_ahead()
         return places
 

@@ -61,7 +61,7 @@ class Extraction(StoreInfo):
     stages: int
     replicas: int
     restarts: int
-    self_check: Sequence["BlockError"]
+    self_check: Sequence[BlockError]
     notes: list[str]
 
 
@@ -136,7 +136,7 @@ class _Job:
         """By group, if all files are like the first."""
         return {name: len(rows) * len(self.parts) for name, rows in self.dataset.groups.items()}
 
-    def plan(self, hardware: "Hardware", rows: Mapping[str, int], deepest: int) -> "Plan":
+    def plan(self, hardware: Hardware, rows: Mapping[str, int], deepest: int) -> Plan:
         from .plan import make_plan
 
         self.dtype = self.dtype or hardware.default_dtype
@@ -182,7 +182,7 @@ def _pool(parts: list[str], stack: ExitStack) -> Executor:
     return pool
 
 
-def _hardware() -> "Hardware":
+def _hardware() -> Hardware:
     from .plan import Hardware
 
     if not cluster_given():
@@ -193,7 +193,7 @@ def _hardware() -> "Hardware":
 
 
 def extract(
-    source: str | os.PathLike[str], store: str | os.PathLike[str], *, progress: "Progress | None" = None, **options: Any
+    source: str | os.PathLike[str], store: str | os.PathLike[str], *, progress: Progress | None = None, **options: Any
 ) -> Extraction:
     """Compute whatever the store lacks: the input's new rows, rows that failed or were cut off, and new layers.
 
@@ -244,7 +244,7 @@ def extract(
 
 
 def _replicas(
-    plan: "Plan", recipe: Recipe, groups: frozenset[str], most: int | None, stack: ExitStack
+    plan: Plan, recipe: Recipe, groups: frozenset[str], most: int | None, stack: ExitStack
 ) -> tuple[Callable[[], Any], Callable[[], int]]:
     """How to build one, and how many to keep. One stage of one replica runs here, unless there is a cluster."""
     setups, cluster = plan.setups(recipe, groups), cluster_given()

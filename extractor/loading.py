@@ -47,7 +47,7 @@ class Absent(nn.Module):
         self.received = keywords
         if self.width is None:
             return values
-        # After a lookup, transformers 5.17 reads the padding token's row of `weight`.
+        # After a lookup, Gemma 4 reads the padding token's row of `weight`.
         self.weight = torch.zeros((), device=values.device).expand(2**31, self.width)
         return torch.zeros(*values.shape[:2], self.width, device=values.device)
 

@@ -51,7 +51,7 @@ class Batch:
     carry: dict[str, Any] = field(default_factory=dict)
     """What the previous stage handed on: arrays whose last axis but one is the flattened tokens."""
 
-    def rows(self, start: int, stop: int) -> "Batch":
+    def rows(self, start: int, stop: int) -> Batch:
         """Some of the rows, as a batch of their own."""
         size = self.tokens.shape[1]
         first, end = start * size, stop * size
@@ -86,7 +86,7 @@ class _Tree:
                 return len(self.nodes) + len(item.ids) - depth
         return len(self.nodes)
 
-    def add(self, number: int, item: Item) -> "_Tree":
+    def add(self, number: int, item: Item) -> _Tree:
         node, nodes = -1, self.nodes
         self.members.append((number, item, [node := nodes.setdefault((node, t), len(nodes)) for t in item.ids]))
         return self

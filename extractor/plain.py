@@ -32,7 +32,7 @@ class PlainStage:
         means = []
         for tokens, length, arrays in zip(batch.tokens, map(len, batch.paths), batch.pictures):
             states = self.hidden_states(arrays | ({"input_ids": tokens[None, :length]} if length else {}))
-            slots = np.flatnonzero(tokens[:length] == self.architecture.image_token) if length else slice(None)
+            slots = np.flatnonzero(tokens[:length] == self.architecture.image_token).tolist() if length else slice(None)
             means.append({layer: states[layer][0, slots].float().mean(0) for layer in layers})
         for layer in layers:
             pooled.take(layer, torch.stack([mean[layer] for mean in means]))

@@ -35,7 +35,7 @@ class Hardware:
     """CPU cores per device."""
 
     @staticmethod
-    def here() -> "Hardware":
+    def here() -> Hardware:
         cores = joblib.cpu_count(only_physical_cores=not torch.cuda.device_count())  # it heeds container limits
         if count := torch.cuda.device_count():
             memory = min(torch.cuda.get_device_properties(index).total_memory for index in range(count))

@@ -81,7 +81,7 @@ class Prefixed:
         samples: list[list[int]] = []
         with fast_linears(self.backbone.model):
             for part in np.array_split(np.arange(len(flat)), -(-len(flat) // min(max(fitting, 1), _SAMPLED_ROWS))):
-                own = slice(first := owners[part[0]], owners[part[-1]] + 1)
+                own = slice(first := int(owners[part[0]]), int(owners[part[-1]]) + 1)
                 samples += self._sample(prefix[own], contexts[own], owners[part] - first, flat[part])
         return samples
 

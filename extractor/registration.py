@@ -1,6 +1,7 @@
 """Put an input's rows into a store, refusing any known id whose content has changed."""
 
 from concurrent.futures import Executor
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def _confirm_images(table: Table, places: NDArray[np.int64], urls: list[str], po
         and (not stamp or stamp != old or urls[position] != kept[position])
         and not table["content_hash"][places[position]].startswith(columns.IMPORTED)
     ]
-    batches = [doubtful[start : start + _HASHED_AT_ONCE] for start in range(0, len(doubtful), _HASHED_AT_ONCE)]
+    batches = batched(doubtful, _HASHED_AT_ONCE)
     found = pool.map(sources.hashes, [[urls[position] for position in batch] for batch in batches])
     hashes = np.array([digest for batch in found for digest in batch], object)
     changed = np.array(doubtful, np.int64)[hashes != table["content_hash"][places[doubtful]]]

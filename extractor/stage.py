@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any
 
 import numpy as np
@@ -143,5 +143,5 @@ def _like_shapes(pictures: list[dict[str, np.ndarray]], most: int) -> Iterator[d
     for _, run in groupby(pictures, key=lambda arrays: arrays["pixel_values"].shape):
         same = list(run)
         count = -(-len(same) // -(-len(same) // most))
-        for start in range(0, len(same), count):
-            yield {name: np.concatenate([arrays[name] for arrays in same[start : start + count]]) for name in same[0]}
+        for part in batched(same, count):
+            yield {name: np.concatenate([arrays[name] for arrays in part]) for name in same[0]}

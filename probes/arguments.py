@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from ..store.artefacts import Artefacts
 from ..store.errors import InputError
 from ..store.reader import Store, open_store
 
-T = TypeVar("T")
 Url = str | os.PathLike[str]
 StoreLike = Store | Url
 Progress = Callable[[int, int], None]
@@ -23,7 +21,7 @@ def artefacts_of(store: Store, out: Url | None) -> Artefacts:
     return store.artefacts if out is None else Artefacts(out)
 
 
-def choose(what: str, wanted: Sequence[T] | None, available: Sequence[T]) -> list[T]:
+def choose[T](what: str, wanted: Sequence[T] | None, available: Sequence[T]) -> list[T]:
     """The wanted ones, in the order of `available`; None means all."""
     if wanted is None:
         return list(available)

@@ -2,24 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import msgspec
 
 from ..store.artefacts import Artefacts
 from .formats import FORMAT_VERSION, decode
 
-T = TypeVar("T")
 KIND = "fits"
 
 
 @dataclass
-class _Checkpoint(Generic[T]):
+class _Checkpoint[T]:
     result: T
     format_version: int = FORMAT_VERSION
 
 
-def remembered(artefacts: Artefacts, name: str, kind: type[T], compute: Callable[[], T], *, redo: bool = False) -> T:
+def remembered[T](artefacts: Artefacts, name: str, kind: type[T], compute: Callable[[], T], *, redo: bool = False) -> T:
     """What an earlier run saved under `name`, which must cover all that determines it; or else compute and save it."""
     file = f"{name}.json"
     if not redo and (data := artefacts.find(KIND, file)) is not None:

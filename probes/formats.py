@@ -1,7 +1,7 @@
 """The version of everything that probes save, and reading it back."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ..store.errors import InputError
 
-T = TypeVar("T")
 FORMAT_VERSION = 1
 
 
@@ -19,7 +18,7 @@ class _Header:
     format_version: int
 
 
-def decode(data: bytes | str, kind: type[T], what: str) -> T:
+def decode[T](data: bytes | str, kind: type[T], what: str) -> T:
     """A saved JSON document. `what` names it in errors."""
     try:
         if (version := msgspec.json.decode(data, type=_Header).format_version) > FORMAT_VERSION:
@@ -43,11 +42,11 @@ def pack(arrays: dict[str, NDArray[Any]], record: Any) -> bytes:
     return safetensors.numpy.save(contiguous, metadata(record))
 
 
-def record_of(data: bytes, kind: type[T], what: str) -> T:
+def record_of[T](data: bytes, kind: type[T], what: str) -> T:
     """The description at the start of a safetensors file. The library reads it only from a path."""
     try:
         text = msgspec.json.decode(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["layertap"]
-    except (msgspec.DecodeError, KeyError, TypeError):
+    except msgspec.DecodeError, KeyError, TypeError:
         raise InputError(f"{what} is damaged, or was not saved by layertap.") from None
     return decode(text, kind, what)
 

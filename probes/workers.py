@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ..extractor.cluster import cluster_given, ray_session
 from ..store.errors import LayertapError, MismatchError, PlanError
@@ -12,7 +12,6 @@ from ..store.objects import Folder
 from ..store.reader import Store, open_store
 from .arguments import Progress
 
-T = TypeVar("T")
 MAX_TASK_CPUS = 4
 # A remote layer of up to this many numbers spends its time waiting for requests, so several are run at once.
 _SMALL_LAYER = 2**21
@@ -32,7 +31,9 @@ class Steps:
             self._progress(self._done, self._total)
 
 
-def run_tasks(task: Callable[[Store, Any, Any], T], store: Store, plan: Any, items: Sequence, steps: Steps) -> list[T]:
+def run_tasks[T](
+    task: Callable[[Store, Any, Any], T], store: Store, plan: Any, items: Sequence, steps: Steps
+) -> list[T]:
     """`task(store, plan, item)` for each item, in order. The rest are cancelled when one fails or `steps` raises."""
     results = {}
     with closing((_on_ray if cluster_given() else _in_process)(task, store, plan, items)) as finished:  # type: ignore[type-var]
@@ -42,7 +43,7 @@ def run_tasks(task: Callable[[Store, Any, Any], T], store: Store, plan: Any, ite
     return [results[position] for position in range(len(items))]
 
 
-def _in_process(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
+def _in_process[T](task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
     largest = max((len(rows) * rows.width for rows in store.collections.values()), default=0)
     if isinstance(store.objects, Folder) or largest > _SMALL_LAYER:
         yield from enumerate(task(store, plan, item) for item in items)
@@ -54,7 +55,7 @@ def _in_process(task: Callable[..., T], store: Store, plan: Any, items: Sequence
         pool.shutdown(cancel_futures=True)
 
 
-def _on_worker(task: Callable[..., T], url: str, uid: str, plan: Any, item: Any) -> T | LayertapError:
+def _on_worker[T](task: Callable[..., T], url: str, uid: str, plan: Any, item: Any) -> T | LayertapError:
     """Committed rows never move or change, so a newer snapshot of the same store serves as well as the driver's."""
     try:
         store = open_store(url)
@@ -65,7 +66,7 @@ def _on_worker(task: Callable[..., T], url: str, uid: str, plan: Any, item: Any)
         return error  # raised, it would reach the user wrapped in Ray's traceback
 
 
-def _on_ray(task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
+def _on_ray[T](task: Callable[..., T], store: Store, plan: Any, items: Sequence) -> Iterator[tuple[int, T]]:
     import ray
 
     with ray_session():

@@ -94,7 +94,7 @@ def read_chunk(objects: Objects, key: str, kind: Kind, size: int = COLUMN_ROWS) 
     try:
         buffer = zarr.core.buffer.cpu.Buffer.from_bytes(data)
         return np.asarray(_chunk({"c/0": buffer}, kind, size)[:], object if kind == "string" else kind)
-    except (ValueError, RuntimeError, OSError):
+    except ValueError, RuntimeError, OSError:
         raise DamagedError(key, "damaged") from None
 
 

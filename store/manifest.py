@@ -90,7 +90,7 @@ class Manifest(msgspec.Struct):
     groups: dict[str, Group] = {}
     cells: list[Cells] = []
 
-    def after(self, marker: "Manifest") -> "Manifest":
+    def after(self, marker: Manifest) -> Manifest:
         groups = {}
         for name, group in marker.groups.items():
             shards = dict(self.groups[name].shards) if name in self.groups else {}
@@ -120,7 +120,7 @@ def fetch(objects: Objects, key: str) -> Manifest | None:
         if (version := msgspec.json.decode(text, type=_Header).format_version) > FORMAT_VERSION:
             raise InputError(f"{objects.url} has store format {version}; upgrade layertap to open it.")
         return msgspec.json.decode(text, type=Manifest)
-    except (OSError, EOFError, zlib.error, msgspec.DecodeError):
+    except OSError, EOFError, zlib.error, msgspec.DecodeError:
         raise DamagedError(key, "damaged") from None
 
 

@@ -69,7 +69,7 @@ class Objects(ABC):
             return sorted({name for path in paths if not (name := path.rstrip("/").split("/")[-1]).startswith(".")})
         return []
 
-    def child(self, name: str) -> "Objects":
+    def child(self, name: str) -> Objects:
         """The objects under one of `names()`, through the same client."""
         child = copy.copy(self)
         child.url = f"{self.url}/{name}"

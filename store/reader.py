@@ -24,7 +24,7 @@ _SPARSE = 16
 _IMPATIENT = {"max_retries": 1, "initial_delay": "20ms", "max_delay": "100ms"}
 
 
-def open_store(url: str | os.PathLike[str] | Objects) -> "Store":
+def open_store(url: str | os.PathLike[str] | Objects) -> Store:
     """The store at a path or a file://, s3:// or http(s):// URL, as of its newest commit."""
     objects = connect(url)
     if (latest := manifest.load(objects)) is None:
@@ -37,7 +37,7 @@ def open_store(url: str | os.PathLike[str] | Objects) -> "Store":
 class Store:
     """A snapshot, safe to share between threads: `store["images"]` is a `Collection`; `refresh` gives a newer one."""
 
-    def __init__(self, objects: Objects, state: Manifest, previous: "Store | None" = None) -> None:
+    def __init__(self, objects: Objects, state: Manifest, previous: Store | None = None) -> None:
         self.objects, self.manifest = objects, state
         self.url, self.recipe, self.layers = objects.url, state.recipe, state.layers
         self.name = self.url.rsplit("/", 1)[-1].removesuffix(".zarr")
@@ -53,12 +53,12 @@ class Store:
     def __contains__(self, name: str) -> bool:
         return name in self.collections
 
-    def __getitem__(self, name: str) -> "Collection":
+    def __getitem__(self, name: str) -> Collection:
         if name not in self.collections:
             raise NotFoundError(f"{self.name} has no {name!r}; it holds {', '.join(self.collections) or 'no rows'}.")
         return self.collections[name]
 
-    def refresh(self) -> "Store":
+    def refresh(self) -> Store:
         """The newest snapshot: this one, after two small requests, if nothing has been committed since."""
         seen = self.objects.tag(manifest.marker_key(self.manifest.commit))
         unchanged = seen == self._marker_tag
@@ -75,7 +75,7 @@ class Store:
 class Collection:
     """One group of rows: `images`, `texts` or `words`."""
 
-    def __init__(self, objects: Objects, state: Manifest, name: str, previous: "Collection | None") -> None:
+    def __init__(self, objects: Objects, state: Manifest, name: str, previous: Collection | None) -> None:
         self.name, self.poolings, self.layers = name, POOLINGS[name], state.layers
         self.width = state.recipe.width
         self._objects, self._state, self._group = objects, state, state.groups[name]

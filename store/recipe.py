@@ -42,7 +42,7 @@ class Recipe:
         """Equal for two recipes exactly when `require` accepts one for the other."""
         return fingerprint(self._identity())
 
-    def require(self, other: "Recipe", origin: str | None = None) -> None:
+    def require(self, other: Recipe, origin: str | None = None) -> None:
         """Raise `MismatchError`, naming each difference, unless `other`, kept in `origin`, gives the same vectors."""
         if self.digest == other.digest:
             return

@@ -26,7 +26,7 @@ MAX_SHARD_ROWS = 16_384
 
 
 @contextmanager
-def open_writer(url: str | os.PathLike[str], recipe: Recipe) -> Iterator["Writer"]:
+def open_writer(url: str | os.PathLike[str], recipe: Recipe) -> Iterator[Writer]:
     """Take the store's lease. A new store comes into being with its first commit."""
     objects = connect(url)
     names = [] if isinstance(objects, Http) else objects.names()

@@ -46,14 +46,14 @@ class Rows:
         for name, value in cells.items():
             self.columns.setdefault(name, []).append(value)
 
-    def take(self, positions: Sequence[int]) -> "Rows":
+    def take(self, positions: Sequence[int]) -> Rows:
         def pick(values: list[Any]) -> list[Any]:
             return [values[position] for position in positions]
 
         columns = {name: pick(values) for name, values in self.columns.items()}
         return Rows(pick(self.ids), pick(self.contents), pick(self.owners), columns)
 
-    def distinct(self, places: Sequence[str]) -> "Rows":
+    def distinct(self, places: Sequence[str]) -> Rows:
         """Without repeats. `places` names each row for the error if one id has two contents."""
         first: dict[str, int] = {}
         for position, id_ in enumerate(self.ids):
@@ -78,7 +78,7 @@ class Dataset:
     def groups(self) -> dict[str, Rows]:
         return {name: rows for name in POOLINGS if (rows := getattr(self, name))}
 
-    def without(self, *groups: str) -> "Dataset":
+    def without(self, *groups: str) -> Dataset:
         emptied: dict[str, Any] = {group: Rows() for group in groups}
         return replace(self, **emptied)
 

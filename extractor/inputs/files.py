@@ -34,7 +34,7 @@ class Place:
         return head + name.replace("\\", "/").removeprefix("./") + self._tail
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> Place:
         head = self._head.rpartition("/")[0]
         return Place((head + "/" if head.endswith(":/") or not head else head) + self._tail)
 
@@ -109,7 +109,7 @@ class Place:
             raise InputError(f"{self.name}, line {line + error.lineno - 1}: invalid JSON: {error.msg}.") from None
         except UnicodeEncodeError:
             raise InputError(f"{self.name}, from line {line}: a \\u escape gives only half of a character.") from None
-        except (RecursionError, ValueError):
+        except RecursionError, ValueError:
             raise InputError(f"{self.name}, line {line}: a value is nested too deeply or is too long.") from None
 
     def _not_text(self, line: int, encoding: str) -> InputError:

@@ -61,7 +61,7 @@ class Effects:
         means = self.judged[1][1:].mean(1, dtype=np.float64)
         return (means - means.mean()) / (means.std() or 1)
 
-    def row(self, informative: bool, tried: list["Effects"]) -> Row:
+    def row(self, informative: bool, tried: list[Effects]) -> Row:
         """`tried` is every edited layer. Each draw competes with its best showing at any (Westfall and Young 1993)."""
         row, (judged, values) = self._beside_random("kl", self.kl), self.judged
         if (difference := self.difference) is not None:

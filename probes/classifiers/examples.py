@@ -46,13 +46,13 @@ class Examples:
     def test(self) -> slice:
         return slice(self.fitted + self.validated, len(self.rows))
 
-    def shuffled(self, seed: int) -> "Examples":
+    def shuffled(self, seed: int) -> Examples:
         """Each part's labels in a random order."""
         rng = np.random.default_rng([seed, 1])
         parts = [rng.permutation(self.targets[part]) for part in (self.fit, self.validation, self.test)]
         return replace(self, targets=np.concatenate(parts))
 
-    def by_type(self, types: Rows, seed: int) -> "Examples":
+    def by_type(self, types: Rows, seed: int) -> Examples:
         """The control task: each word type has one label, drawn from the training rows' labels."""
         drawn = np.random.default_rng([seed, 2]).choice(self.targets[self.fit], types.max() + 1)
         return replace(self, targets=drawn[types])

@@ -63,7 +63,7 @@ def intervene(
     limit: int = 100,
     draws: int = effects.DRAWS,
     seed: int = 0,
-    backbone: "Backbone | None" = None,
+    backbone: Backbone | None = None,
     out: Url | None = None,
     progress: Progress | None = None,
 ) -> Report:
@@ -153,11 +153,11 @@ class _Trial:
     """The chosen held-out rows, ready to run under any edit."""
 
     def __init__(
-        self, backbone: "Backbone", store: Store, examples: Examples, held: np.ndarray, pooling: str, asked: _Asked
+        self, backbone: Backbone, store: Store, examples: Examples, held: np.ndarray, pooling: str, asked: _Asked
     ) -> None:
         from ...extractor import interventions
 
-        def items(places: np.ndarray) -> Iterator["Item"]:
+        def items(places: np.ndarray) -> Iterator[Item]:
             rows, whole = examples.rows[places].tolist(), asked.at == "end"
             return interventions.stored_items(backbone, store, examples.on, rows, pooling, asked.prompt, whole)
 

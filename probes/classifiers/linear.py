@@ -35,7 +35,7 @@ class Fit:
 
     maps: list[tuple[Tensor, Tensor]]
     l2: float | None = None
-    for_margin: "Fit | None" = None
+    for_margin: Fit | None = None
 
     def outputs(self, states: Tensor) -> Tensor:
         """(row, class) logits, or (row, 1) standardised numbers."""

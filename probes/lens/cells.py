@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class Viewer:
         lens: Lens | Url | None,
         revision: str | None,
         dtype: str | None,
-    ) -> "Viewer":
+    ) -> Viewer:
         """A lens given as a string is one of the store's, if it has that name, and otherwise a file."""
         if (model is None) == (store is None) and not isinstance(model, Backbone):
             raise InputError("Give either --model, or --store to use that store's model.")
@@ -96,8 +97,7 @@ class Viewer:
         forms = {word: ids for word, ids in (forms or {}).items() if ids}
         at_once, parts = max(1, MAX_LOGITS // self._readout.vocabulary), []
         together = max(1, at_once // len(positions))
-        for start in range(0, len(layers), together):
-            group = layers[start : start + together]
+        for group in batched(layers, together):
             normed = torch.cat([self._normed(layer, states[layer][list(positions)]) for layer in group])
             parts += [self._ranked(cells, top, list(forms.values())) for cells in normed.split(at_once)]
         shape = len(layers), len(positions)

@@ -35,7 +35,7 @@ class Source:
 class Lens:
     """`matrices[layer] @ state` estimates what that state adds to the last block's output, before the final norm."""
 
-    matrices: dict[int, "Tensor"]
+    matrices: dict[int, Tensor]
     """(dim out, dim in), by layertap's layer numbers."""
     source: Source
     name: str = ""
@@ -53,7 +53,7 @@ class Lens:
                 f"but {recipe.model} has width {recipe.width} and {recipe.depth} blocks."
             )
 
-    def merged(self, other: "Lens") -> "Lens":
+    def merged(self, other: Lens) -> Lens:
         """The mean over both fits' prompts."""
         prompts = self.source.prompts + other.source.prompts
         share = other.source.prompts / prompts
@@ -80,14 +80,14 @@ class LensFile:
     key: str
 
     @classmethod
-    def at(cls, url: Url) -> "LensFile":
+    def at(cls, url: Url) -> LensFile:
         url = os.fspath(url)
         folder, _, name = (url if "://" in url else os.path.abspath(os.path.expanduser(url))).rpartition("/")
         objects = connect(folder or "/")
         return cls(_UsersFolder(objects.url) if isinstance(objects, Folder) else objects, name)
 
     @classmethod
-    def named(cls, store: StoreLike, name: str) -> "LensFile":
+    def named(cls, store: StoreLike, name: str) -> LensFile:
         Artefacts.key(KIND, name)
         return cls(as_store(store).objects, Artefacts.key(KIND, name + SUFFIX))
 

@@ -13,7 +13,7 @@ from ...store.errors import LayertapError, ModelError, PlanError
 from ...store.recipe import Recipe
 
 Prompt = tuple[str, Sequence[int]]
-Results = Generator[tuple[str, np.ndarray], None, None]
+Results = Generator[tuple[str, np.ndarray]]
 
 
 @dataclass

@@ -37,7 +37,7 @@ class HeatMap:
     """Of the list's words and the controls."""
 
     @classmethod
-    def of(cls, trial: Trial, cells: Cells, tail: range, transcript: Transcript, spell: Spell) -> "HeatMap":
+    def of(cls, trial: Trial, cells: Cells, tail: range, transcript: Transcript, spell: Spell) -> HeatMap:
         tokens = [spell(transcript.tokens[position]) for position in cells.positions]
         top = [[spell(token) for token in row] for row in cells.top_ids[..., 0].tolist()]
         ranks = {word: cells.words[word].tolist() for word in trial.listed + trial.controls if word in cells.words}

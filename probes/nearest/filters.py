@@ -22,7 +22,7 @@ def _as(column: str, values: NDArray[Any], value: Any) -> Any:
         if values.dtype == bool:
             return {"true": True, "false": False, "1": True, "0": False}[str(value).lower()]
         return int(value) if values.dtype.kind == "i" and str(value).lstrip("-").isdecimal() else float(value)
-    except (KeyError, TypeError, ValueError, OverflowError):
+    except KeyError, TypeError, ValueError, OverflowError:
         raise InputError(f"The column {column!r} holds {values.dtype} values, and {value!r} is not one.") from None
 
 

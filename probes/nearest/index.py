@@ -69,7 +69,7 @@ class Index:
         self.info, self._index = info, index
 
     @classmethod
-    def load(cls, artefacts: Artefacts, info: IndexInfo) -> "Index":
+    def load(cls, artefacts: Artefacts, info: IndexInfo) -> Index:
         import faiss
 
         files, unread = iter(info.files.items()), memoryview(b"")

@@ -62,9 +62,7 @@ class Query:
         return not (self.exact or self.where or self.k > MAX_INDEXED_K)
 
     @classmethod
-    def of(
-        cls, store: Store, given: dict[str, Any], source: str | None, gallery: str | None, **options: Any
-    ) -> "Query":
+    def of(cls, store: Store, given: dict[str, Any], source: str | None, gallery: str | None, **options: Any) -> Query:
         """`given` has the query under `id`, `text`, `image` or `vector`. The gallery is by default the other side."""
         if len(kinds := [kind for kind, value in given.items() if value is not None]) != 1:
             raise InputError(f"Give exactly one query: {', '.join(given)}.")

@@ -20,7 +20,7 @@ class Origin:
     rows: dict[str, int]
 
     @classmethod
-    def of(cls, store: Store) -> "Origin":
+    def of(cls, store: Store) -> Origin:
         return cls(store.url, store.version, store.recipe, {name: len(c) for name, c in store.collections.items()})
 
 

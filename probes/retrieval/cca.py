@@ -125,7 +125,7 @@ class Cca:
         self._cross = texts.onto_axes(images.onto_axes(cross.T).T).div_(len(pairs)).contiguous()
 
     @classmethod
-    def on(cls, sources: Sources, pairs: Pairs) -> "Cca":
+    def on(cls, sources: Sources, pairs: Pairs) -> Cca:
         return cls({side: Axes(sources[side], pairs.rows(side)) for side in SIDES}, pairs)
 
     def components(self, ridge: float) -> Components:

@@ -32,9 +32,7 @@ class Trial:
     seen: NDArray[np.bool_]
 
     @classmethod
-    def of(
-        cls, store: Store, reference: str | None, out: Url | None, *, by_name: bool = False, **choice: Any
-    ) -> "Trial":
+    def of(cls, store: Store, reference: str | None, out: Url | None, *, by_name: bool = False, **choice: Any) -> Trial:
         head, images = load_head(store, reference, out=out, **choice), store["images"]
         if head.info.probe == "cosine" or head.info.split is None:
             return cls(head, np.zeros(len(images), bool))

@@ -25,7 +25,7 @@ class Photos:
     """File names without their folders; the id where the store has none."""
 
     @classmethod
-    def of(cls, images: Collection, rows: Rows | slice = slice(None)) -> "Photos":
+    def of(cls, images: Collection, rows: Rows | slice = slice(None)) -> Photos:
         names = images.column("source")[rows]
         if "file_name" in images.columns:
             given = images.column("file_name")[rows].astype(str)
@@ -34,7 +34,7 @@ class Photos:
         files = [PurePosixPath(name or id_).name for name, id_ in zip(names, ids)]
         return cls(ids, images.column("content_hash")[rows].tolist(), files)
 
-    def among(self, other: "Photos", *, by_name: bool = False) -> NDArray[np.bool_]:
+    def among(self, other: Photos, *, by_name: bool = False) -> NDArray[np.bool_]:
         """(photo,): whether `other` has the same content.
 
         An imported row's hash says nothing of its photo, so there the same id or file name counts too, as it does

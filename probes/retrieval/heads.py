@@ -173,7 +173,7 @@ class Head:
         return pack(arrays, self.info)
 
     @classmethod
-    def from_bytes(cls, data: bytes, what: str) -> "Head":
+    def from_bytes(cls, data: bytes, what: str) -> Head:
         arrays, info = arrays_of(data, what), record_of(data, HeadInfo, what)
         try:
             towers = {
@@ -184,7 +184,7 @@ class Head:
             raise damaged(what, error) from None
         return cls(info, towers)
 
-    def described(self, **changes: Any) -> "Head":
+    def described(self, **changes: Any) -> Head:
         return Head(replace(self.info, **changes), self.towers)
 
 

@@ -38,13 +38,13 @@ class Pairs:
     def rows(self, side: str) -> Rows:
         return self.images if side == "images" else self.texts
 
-    def take(self, positions: Rows) -> "Pairs":
+    def take(self, positions: Rows) -> Pairs:
         counts = np.diff(self.starts)[positions]
         starts = np.concatenate([[0], np.cumsum(counts)])
         places = np.repeat(self.starts[positions] - starts[:-1], counts) + np.arange(starts[-1])
         return Pairs(self.images[positions], self.texts[places], starts)
 
-    def first_captions(self) -> "Pairs":
+    def first_captions(self) -> Pairs:
         return Pairs(self.images, self.texts[self.starts[:-1]], np.arange(len(self) + 1))
 
 

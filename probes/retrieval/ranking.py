@@ -71,7 +71,7 @@ class Embedded:
     penalties: dict[str, Tensor] | None = None
 
     @classmethod
-    def through(cls, towers: Towers, sources: Sources, pool: Pairs, hub: float = 0.0) -> "Embedded":
+    def through(cls, towers: Towers, sources: Sources, pool: Pairs, hub: float = 0.0) -> Embedded:
         vectors = {side: sources[side].embed(towers[side], pool.rows(side)) for side in SIDES}
         penalties = {side: tensor(hub * towers[side].hubness(vectors[side], inner_arrays)) for side in SIDES if hub}
         return cls(pool, {side: tensor(vectors[side]) for side in SIDES}, penalties or None)

@@ -72,7 +72,7 @@ def verbalize(
     replay: bool = False,
     seed: int = 0,
     out: Url | None = None,
-    backbone: "Backbone | None" = None,
+    backbone: Backbone | None = None,
     runtime: Runtime | None = None,
 ) -> Verbalization:
     """The `top` sentences for a stored id, a new text, a new photo (its bytes or path), or raw states from `source`.
@@ -100,7 +100,7 @@ def verbalize(
         elif vector is not None:
             given["vector"] = _states(vector)
 
-        def run(encode: Encode, speaker: "Speaker | None" = None) -> Verbalization:
+        def run(encode: Encode, speaker: Speaker | None = None) -> Verbalization:
             target = space.target(given, source, means, encode)
             measured = bool(replay or speaker or text is not None or image is not None)
             result = _retrieved(space, target, encode if measured else None, id, top, k, mode=mode, source=source)
@@ -111,7 +111,7 @@ def verbalize(
             result.centre = means.name
             return result
 
-        def generate(loaded: "Backbone") -> Verbalization:
+        def generate(loaded: Backbone) -> Verbalization:
             from .speaker import Speaker
 
             assert soft
@@ -158,9 +158,7 @@ def _retrieved(
     )
 
 
-def _generate(
-    result: Verbalization, space: Space, target: Target, speaker: "Speaker", rng: np.random.Generator
-) -> None:
+def _generate(result: Verbalization, space: Space, target: Target, speaker: Speaker, rng: np.random.Generator) -> None:
     """Add samples for the target, and as their control those for a random other text's vector."""
     row = space.sample.rows[rng.choice(space.others(target), 1)]
     other = Target(space.corpus.read(row), space.corpus.texts[row[0]], stored=True)

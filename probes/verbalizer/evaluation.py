@@ -68,7 +68,7 @@ def evaluate(
     max_tokens: int = TOKENS,
     seed: int = 0,
     out: Url | None = None,
-    backbone: "Backbone | None" = None,
+    backbone: Backbone | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Report:
     """Rows of `method`, `k` and `score`, for up to `queries` texts (or captioned `images`) new to the prefix.
@@ -88,7 +88,7 @@ def evaluate(
     artefacts = artefacts_of(store, out)
     artefacts.objects.require_writable(artefacts.key(checkpoints.KIND, REPORT))
 
-    def run(loaded: "Backbone") -> tuple[list[Row], list[str]]:
+    def run(loaded: Backbone) -> tuple[list[Row], list[str]]:
         _retrieve(trial, Prefixed(loaded), k)
         if soft is None:
             return [], ["There is no prefix for this layer, so nothing was generated: see `layertap verbalizer train`."]

@@ -1,7 +1,7 @@
 """Where a verbalization gets its searcher and its model. The service lends its own; a command loads what it needs."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...store.reader import Store
 from ...store.shards import States
@@ -10,8 +10,6 @@ from ..nearest.searcher import Searcher
 if TYPE_CHECKING:
     from ...extractor import Backbone, Encoder
 
-T = TypeVar("T")
-
 
 class Runtime(Protocol):
     searcher: Searcher
@@ -19,14 +17,14 @@ class Runtime(Protocol):
     def encode(self, store: Store, side: str, content: Any, layer: int, pooling: str) -> States:
         """(1, dim) for a text or an image file's bytes."""
 
-    def with_model(self, store: Store, work: Callable[["Backbone"], T]) -> T:
+    def with_model[T](self, store: Store, work: Callable[[Backbone], T]) -> T:
         """`work` on the store's whole model, which nobody else uses meanwhile."""
 
 
 class Local:
     """Never holds an encoder and a whole model at once, unless it is given the latter. Close it after use."""
 
-    def __init__(self, backbone: "Backbone | None", groups: set[str]) -> None:
+    def __init__(self, backbone: Backbone | None, groups: set[str]) -> None:
         self.searcher, self._backbone, self._groups = Searcher(), backbone, groups
         self._encoder: Encoder | None = None
 
@@ -39,7 +37,7 @@ class Local:
         self._encoder = self._encoder or Encoder(store.recipe, [layer], groups=self._groups)
         return getattr(self._encoder, side)([content])[pooling][0]
 
-    def with_model(self, store: Store, work: Callable[["Backbone"], T]) -> T:
+    def with_model[T](self, store: Store, work: Callable[[Backbone], T]) -> T:
         from ...extractor import Backbone
 
         self.close()

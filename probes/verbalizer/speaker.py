@@ -24,7 +24,7 @@ _SCORED_ROWS, _SCORED_TOKENS = 16, 1024
 class Speaker:
     """Texts are cut to `max_tokens`. `drafts` has a text for each vector, which a plain prefix ignores."""
 
-    def __init__(self, backbone: "Backbone", prefix: Prefix, max_tokens: int) -> None:
+    def __init__(self, backbone: Backbone, prefix: Prefix, max_tokens: int) -> None:
         self.model, self.info, self.max_tokens = Prefixed(backbone), prefix.info, max_tokens
         self.projection, self.embeddings = self._tensor(prefix.projection), self._tensor(prefix.embeddings)
         longest = 1 + len(self.embeddings) + len(self._contexts([""])[0]) + max_tokens * (1 + self.info.drafts)
@@ -86,8 +86,9 @@ class Speaker:
         """Without vectors, the model sees BOS alone."""
         losses = np.empty(len(targets))
         order = np.argsort([len(target) for target in targets])
-        most = min(_SCORED_ROWS, _SCORED_TOKENS // len(targets[order[-1]]))
-        for rows in np.array_split(order, -(-len(order) // most)):
+        most = min(_SCORED_ROWS, _SCORED_TOKENS // max(map(len, targets)))
+        for part in np.array_split(order, -(-len(order) // most)):
+            rows = part.tolist()
             if vectors is None:
                 soft, contexts = self.model.start.expand(len(rows), 1, -1), [list[int]() for _ in rows]
             else:

@@ -56,7 +56,7 @@ def train(
     dtype: str | None = None,
     seed: int = 0,
     out: Url | None = None,
-    backbone: "Backbone | None" = None,
+    backbone: Backbone | None = None,
     progress: Progress = lambda done, total: None,
 ) -> Report:
     """Save a prefix, named in the report's `settings["prefix"]`. The same call again resumes, or finds it finished.
@@ -105,7 +105,7 @@ def train(
     return report
 
 
-def _untrained(backbone: "Backbone") -> tuple[States, States]:
+def _untrained(backbone: Backbone) -> tuple[States, States]:
     start = Prefixed(backbone).start.cpu().numpy()
     return np.eye(len(start), dtype=np.float32), np.tile(start, (SLOTS, 1))
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from ...store.reader import Store
 from .problems import BusyError, DisabledError
@@ -10,8 +10,6 @@ from .settings import MAX_MODELS, MAX_WAITING_FOR_BACKBONE, Settings
 
 if TYPE_CHECKING:
     from ...extractor import Backbone
-
-T = TypeVar("T")
 
 
 class Backbones:
@@ -24,7 +22,7 @@ class Backbones:
         if not self._enabled:
             raise DisabledError("This runs the model: restart the service as `layertap serve URL --load-model`.")
 
-    def run(self, store: Store, work: Callable[["Backbone"], T]) -> T:
+    def run[T](self, store: Store, work: Callable[[Backbone], T]) -> T:
         """`work` on the store's model, when its turn comes. It blocks, so call it on a thread."""
         self.require()
         if not self._places.acquire(blocking=False):
@@ -35,7 +33,7 @@ class Backbones:
         finally:
             self._places.release()
 
-    def _of(self, store: Store) -> "Backbone":
+    def _of(self, store: Store) -> Backbone:
         from ...extractor import Backbone
 
         with self._loading:

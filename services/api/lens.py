@@ -94,7 +94,7 @@ async def read_in_words(request: Request, store: StoreName, asked: ReadRequest) 
     service = service_of(request)
     found = await service.latest(store)
 
-    def work(backbone: "Backbone") -> Response:
+    def work(backbone: Backbone) -> Response:
         return json_reply(lenses.read(backbone, **_options(found, asked)))
 
     return await to_thread(service.backbones.run, found, work)
@@ -106,7 +106,7 @@ async def word_span(request: Request, store: StoreName, asked: SpanRequest) -> R
     service = service_of(request)
     found = await service.latest(store)
 
-    def work(backbone: "Backbone") -> Response:
+    def work(backbone: Backbone) -> Response:
         report = lenses.span(backbone, save=False, **_options(found, asked))
         if request.scope.get("may_write", True):
             with suppress(ReadOnlyError):

@@ -25,7 +25,7 @@ def photo(encoded: str) -> bytes:
 
     try:
         data = base64.b64decode("".join(encoded.rpartition("base64,")[2].split()), validate=True)
-    except (binascii.Error, ValueError):
+    except binascii.Error, ValueError:
         raise InputError("An image must be a file's bytes in base64. The service fetches no URL or path.") from None
     width, height = open_picture(data).size
     if width * height > MAX_PIXELS:
@@ -43,7 +43,7 @@ class _Request:
 
 class _Model:
     def __init__(self, store: Store, settings: Settings, metrics: Metrics) -> None:
-        def load() -> "Encoder":
+        def load() -> Encoder:
             from ...extractor import Encoder
 
             deepest = store.layers[-1] if settings.model_layers is None else settings.model_layers

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Generic, TypeVar
 
 from cachetools import LRUCache
 
@@ -18,7 +17,6 @@ from ...store.manifest import MANIFEST
 from ...store.objects import ABSENT, Objects, connect
 from ...store.reader import Store, open_store
 
-T = TypeVar("T")
 FRESH_SECONDS = 0.5
 STALE_SECONDS = 1.5
 REPLY_SECONDS = 2.0
@@ -29,7 +27,7 @@ _TICK_SECONDS = 0.02
 _checks = ThreadPoolExecutor(16, "refresh")
 
 
-async def _within(seconds: float, reply: asyncio.Future[T]) -> T:
+async def _within[T](seconds: float, reply: asyncio.Future[T]) -> T:
     """Counts ticks, not time: while this process is short of CPU they come late, and the storage is not to blame."""
     for _ in range(round(seconds / _TICK_SECONDS)):
         if (await asyncio.wait([reply], timeout=_TICK_SECONDS))[0]:
@@ -37,7 +35,7 @@ async def _within(seconds: float, reply: asyncio.Future[T]) -> T:
     raise TimeoutError
 
 
-class Fresh(Generic[T]):
+class Fresh[T]:
     """A value from storage, reloaded by one caller at a time, in the background while it is recent enough."""
 
     def __init__(self, objects: Objects, probe: str, load: Callable[[T | None, str], T]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 from fastapi import Path, Request
 
@@ -17,7 +17,6 @@ from .registry import Registry, View
 from .rowcache import RowCache
 from .settings import Settings
 
-T = TypeVar("T")
 StoreName = Annotated[str, Path(description="The last part of the store's URL, less .zarr.", examples=["scenes"])]
 
 
@@ -34,12 +33,12 @@ class Service:
     async def latest(self, name: str) -> Store:
         return (await self.registry.view(name, 0)).store
 
-    async def recent(self, name: str, answer: Callable[[View], Awaitable[T]]) -> T:
+    async def recent[T](self, name: str, answer: Callable[[View], Awaitable[T]]) -> T:
         """Answer from a snapshot that may be a moment old, but say "not there" only of the newest."""
         view = await self.registry.view(name)
         try:
             return await answer(view)
-        except (NotFoundError, NotReadyError):
+        except NotFoundError, NotReadyError:
             if (newest := await self.registry.view(name, 0)) is view:
                 raise
         return await answer(newest)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import BaseModel, Field
@@ -26,7 +26,6 @@ from .service import Service, StoreName, service_of
 if TYPE_CHECKING:
     from ...extractor import Backbone
 
-T = TypeVar("T")
 router = APIRouter(tags=["verbalizer"], prefix="/v1/stores/{store}")
 MAX_GENERATED_TOKENS = 2**19
 """Queries x samples x tokens in one evaluation."""
@@ -104,11 +103,11 @@ class _Served:
 
         return asyncio.run_coroutine_threadsafe(encoded(), self._loop).result()[pooling][0]
 
-    def with_model(self, store: Store, work: Callable[["Backbone"], T]) -> T:
+    def with_model[T](self, store: Store, work: Callable[[Backbone], T]) -> T:
         return self._service.backbones.run(store, work)
 
 
-async def _saving(request: Request, store: str, work: Callable[[Store, "Backbone"], Report]) -> Response:
+async def _saving(request: Request, store: str, work: Callable[[Store, Backbone], Report]) -> Response:
     if not request.scope.get("may_write", True):
         raise HTTPException(403, "The read token cannot train or evaluate: both save into the store.")
     service = service_of(request)
@@ -145,7 +144,7 @@ async def train(request: Request, store: StoreName, asked: TrainRequest) -> Resp
     if asked.batch * asked.max_tokens > MAX_BATCH_TOKENS:
         raise LimitError(f"batch x max_tokens is at most {MAX_BATCH_TOKENS:,} here. Use the command for more.")
 
-    def work(found: Store, backbone: "Backbone") -> Report:
+    def work(found: Store, backbone: Backbone) -> Report:
         deadline = time.monotonic() + asked.seconds
 
         def progress(done: int, total: int) -> None:

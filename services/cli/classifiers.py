@@ -106,7 +106,7 @@ def predict(
 ) -> None:
     """Score rows with a saved probe."""
 
-    def describe(found: "Predictions") -> None:
+    def describe(found: Predictions) -> None:
         print(plain(f"By {found.probe.name} (held-out score {found.probe.score:.3f}; {found.probe.verdict})"))
         table(found.rows[:SHOWN_PREDICTIONS])
         if len(found.rows) > SHOWN_PREDICTIONS:

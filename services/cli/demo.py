@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _describe(result: "Demo") -> None:
+def _describe(result: Demo) -> None:
     describe_extraction(result.extraction)
     for finding in result.profile.findings:
         print(plain(f"- {finding}"))

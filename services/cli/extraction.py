@@ -35,7 +35,7 @@ def _layout(stages: int, replicas: int) -> str:
     return f"{replicas} replica{'s' * (replicas != 1)} of {stages} stage{'s' * (stages != 1)}"
 
 
-def describe_extraction(result: "Extraction") -> None:
+def describe_extraction(result: Extraction) -> None:
     for note in result.notes:
         print(plain(note))
     if done := " and ".join(f"{count:,} {name}" for name, count in sorted(result.computed.items())):
@@ -56,7 +56,7 @@ def describe_extraction(result: "Extraction") -> None:
         )
 
 
-def _describe_plan(plan: "DryRun") -> None:
+def _describe_plan(plan: DryRun) -> None:
     for note in plan.notes:
         print(plain(note))
     print(f"{plan.model} in {plan.dtype} on {plan.hardware}: {_layout(plan.stages, plan.replicas)}")

@@ -55,7 +55,7 @@ def _conversation(file: str | None, turns: list[str] | None) -> Any:
     return [*messages, *(turns or ())]
 
 
-def _describe_reading(reading: "Reading") -> None:
+def _describe_reading(reading: Reading) -> None:
     for turn in reading.conversation:
         print(plain(f"{turn.role}{' (generated)' if turn.generated else ''}: {turn.content}"))
     cells: dict[int, dict[int, dict[str, Any]]] = defaultdict(dict)
@@ -116,7 +116,7 @@ def read(
     show(reading, as_json, _describe_reading)
 
 
-def _describe_fit(result: "Fit") -> None:
+def _describe_fit(result: Fit) -> None:
     table(result.rows)
     for finding in result.findings:
         print(plain(f"- {finding}"))

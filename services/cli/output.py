@@ -4,16 +4,15 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-T = TypeVar("T")
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 StoreUrl = Annotated[str, typer.Argument(metavar="STORE", help="A folder, or an s3:// or http(s):// URL.")]
 
 
-def show(result: T, as_json: bool, describe: Callable[[T], None]) -> None:
+def show[T](result: T, as_json: bool, describe: Callable[[T], None]) -> None:
     """Print a dataclass as JSON, or through `describe`."""
     if as_json:
         import msgspec

@@ -61,7 +61,7 @@ def _fitting_columns(rows: list[dict[str, Any]], columns: list[str]) -> list[str
     return [name for name, end in zip(columns, accumulate(widths)) if end <= shutil.get_terminal_size().columns]
 
 
-def describe_report(report: "Report") -> None:
+def describe_report(report: Report) -> None:
     rows = report.table(report.shown)
     columns = _fitting_columns(rows, report.columns)
     table([{name: row.get(name) for name in columns} for row in rows])
@@ -75,7 +75,7 @@ def describe_report(report: "Report") -> None:
         print(plain(f"\nReport: {report.html}"))
 
 
-def _analyse(analysis: Callable[..., "Report"], as_json: bool, *arguments: Any, **options: Any) -> None:
+def _analyse(analysis: Callable[..., Report], as_json: bool, *arguments: Any, **options: Any) -> None:
     with Bars() as bars:
         report = analysis(*arguments, **options, progress=partial(bars, analysis.__name__))
     show(report, as_json, describe_report)

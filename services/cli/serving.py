@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _describe_search(found: "SearchResult") -> None:
+def _describe_search(found: SearchResult) -> None:
     print(f"The nearest of {found.searched:,} {found.gallery}, by {found.head}")
     table(found.results)
     if not found.exact:
@@ -99,7 +99,7 @@ def index(
 ) -> None:
     """Build or rebuild the index that speeds up large searches."""
 
-    def describe(built: "IndexInfo") -> None:
+    def describe(built: IndexInfo) -> None:
         print(f"Indexed {built.indexed:,} {built.collection} for {built.head} in {built.seconds:.1f} s")
         for source, recall in built.recall.items():
             effort = f"visiting {built.probes[source]} of {built.lists} lists for {built.candidates[source]} candidates"

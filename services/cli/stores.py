@@ -16,7 +16,7 @@ app = typer.Typer()
 SHOWN_FAILURES = 20
 
 
-def describe_rows(summary: "StoreInfo") -> None:
+def describe_rows(summary: StoreInfo) -> None:
     print(f"Layers {spans(summary.layers)} ({summary.layer_numbering})")
     counts = ("rows", "ok", "failed", "pending", "truncated")
     table([{"": name} | {c: getattr(group, c) for c in counts} for name, group in summary.collections.items()])
@@ -26,7 +26,7 @@ def describe_rows(summary: "StoreInfo") -> None:
         print(f"... and {more} more: see --json, or the store's `error` column.")
 
 
-def _describe(summary: "StoreInfo") -> None:
+def _describe(summary: StoreInfo) -> None:
     recipe = summary.recipe
     print(f"Store  {summary.store} (format {summary.format_version})")
     print(f"Model  {recipe.model}" + (f" at {recipe.revision}" if recipe.revision else ""))
@@ -49,7 +49,7 @@ def info(store: StoreUrl, as_json: Json = False) -> None:
 def verify(store: StoreUrl, as_json: Json = False) -> None:
     """Name missing or damaged objects, for a rerun to repair."""
 
-    def describe(result: "Verification") -> None:
+    def describe(result: Verification) -> None:
         for fault in result.rows:
             print(f"{fault['problem']}: {fault['object']}")
         remedy = "Run the command that made the store again to repair them."

@@ -40,7 +40,7 @@ _ENTROPIES = {
 }
 
 
-def _describe(result: "Verbalization") -> None:
+def _describe(result: Verbalization) -> None:
     def line(text: str) -> None:
         print(" ".join(plain(text).splitlines()))
 

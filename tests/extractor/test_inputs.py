@@ -49,7 +49,7 @@ SAME = {
     "upper.csv": delimited(header=lambda name: f" {name.upper()} "),
     "title.csv": "Captions,,,,\n\n" + delimited().replace("\r\n", "\r\n,,,,\r\n\r\n"),
     "sep.csv": "sep=;\n" + delimited(";"),
-    "trailing.csv": delimited(lineterminator=",\n"),
+    "trailing.csv": delimited(lineterminator="\n").replace("\n", ",\n"),
     "packed.csv.gz": gzip.compress(delimited().encode()),
     "rows.jsonl": "\ufeff" + "\r\n\r\n".join(map(json.dumps, RECORDS)),
     "rows.json": "\n".join(map(json.dumps, RECORDS)),

@@ -31,7 +31,7 @@ def test_every_strength_reaches_scikit_learns_optimum(rows, width):
     states, labels = correlated(0, rows, width, 4)
     scaled, features = StandardScaler().fit_transform(states.astype(float)), linear.Features(tensor(states), rows)
     for fit in linear.logistic_path(features, tensor(labels), 4, lambda fit: False):
-        theirs = LogisticRegression(C=1 / (fit.l2 * rows), tol=1e-8, max_iter=5000).fit(scaled, labels)
+        theirs = LogisticRegression(alpha=fit.l2 * rows, tol=1e-8, max_iter=5000).fit(scaled, labels)
         best = metrics.log_loss(labels, theirs.predict_proba(scaled)) + fit.l2 / 2 * (theirs.coef_**2).sum()
         ours = linear.loss(fit.outputs(features.states), tensor(labels)) + fit.l2 / 2 * fit.maps[0][0].square().sum()
         assert float(ours) == pytest.approx(best, rel=0.005)
