@@ -15,6 +15,7 @@ from transformers import AutoImageProcessor, AutoProcessor, AutoTokenizer, Image
 from ..store.errors import InputError, ModelError
 from ..store.recipe import Recipe
 from .architecture import Architecture
+from .building import not_building
 from .packing import Item
 
 # transformers' default. Its Pillow backend rounds differently, which moves SmolVLM's states by up to 0.4%.
@@ -138,7 +139,8 @@ class Frontend:
 
     def pixels(self, picture: Image.Image, **settings: Any) -> dict[str, Any]:
         """The image processor's own output, as the model's plain forward takes it."""
-        output = self.image_processor(picture, return_tensors="pt", **settings)
+        with not_building:
+            output = self.image_processor(picture, return_tensors="pt", **settings)
         return {n: output[n].numpy() for n in output if n.startswith("pixel_") or n == "image_position_ids"}
 
     def _with_bos(self, ids: list[int]) -> list[int]:
@@ -177,7 +179,7 @@ class Frontend:
         if not self.architecture.reads_texts:
             return Item((), range(0), self.pixels(picture))
         chat, bos = self.recipe.chat or "", self.tokenizer.bos_token or ""
-        with self._lock:
+        with self._lock, not_building:
             output = self._processor(
                 text=[bos + chat.removeprefix(bos)],
                 images=[[picture]],

@@ -63,7 +63,8 @@ class Jacobians:
         ids = torch.tensor([tokens[:-1]], device=backbone.device)
         with torch.no_grad():
             cache = cache_of(backbone.decoder(input_ids=ids[:, :skip], use_cache=True)) if skip else {}
-        shifts = [torch.zeros(backbone.recipe.width, device=backbone.device, requires_grad=True) for _ in self.layers]
+        zero = torch.zeros(backbone.recipe.width, dtype=torch.float32, device=backbone.device)
+        shifts = [zero.clone().requires_grad_() for _ in self.layers]
         last: list[Tensor] = []
         with ExitStack() as hooks, torch.enable_grad():
             for layer, shift in zip(self.layers, shifts):

@@ -1,6 +1,5 @@
 """Load only one stage's tensors, through transformers' own loader."""
 
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +14,10 @@ from torch import nn
 from ..store.errors import ModelError
 from ..store.recipe import RANDOM_WEIGHTS, Recipe
 from .architecture import Architecture
+from .building import building
 from .checkpoint import reading
 
 TORCH_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "fp8": torch.bfloat16}
-_BUILDING = threading.Lock()
-"""While it loads, transformers changes torch's default dtype and patches its own classes. Two loads that overlap
-would restore each other's changes, for the rest of the process."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def _model_class(architecture: Architecture, span: Span, images: bool) -> Any:
 
 def skeleton(architecture: Architecture, span: Span, images: bool) -> nn.Module:
     """The stage's modules with shapes but no memory."""
-    with _BUILDING, reading(architecture.name), torch.device("meta"):
+    with building(), reading(architecture.name), torch.device("meta"):
         return _model_class(architecture, span, images)(architecture.config)
 
 
@@ -97,7 +94,7 @@ def load(folder: Path, architecture: Architecture, span: Span, images: bool, rec
     model_class = _model_class(architecture, span, images)
     if recipe.weights != RANDOM_WEIGHTS:
         return from_checkpoint(model_class, folder, recipe, {"": device})
-    with _BUILDING, _quiet(), reading(recipe.model), torch.random.fork_rng([]):
+    with building(), _quiet(), reading(recipe.model), torch.random.fork_rng([]):
         dtype = TORCH_DTYPES[recipe.dtype]
         model = model_class.from_pretrained(None, config=architecture.config, state_dict={}, dtype=dtype)
         _initialise(model.eval().requires_grad_(False), "", model)
@@ -128,7 +125,7 @@ def _quiet() -> Iterator[None]:
 
 def from_checkpoint(model_class: Any, folder: Path, recipe: Recipe, device_map: Any) -> Any:
     """Raises `ModelError` if the checkpoint leaves any of the class's tensors unfilled."""
-    with _BUILDING, _quiet(), reading(str(folder)):
+    with building(), _quiet(), reading(str(folder)):
         model, report = model_class.from_pretrained(
             folder,
             dtype=TORCH_DTYPES[recipe.dtype],

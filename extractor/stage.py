@@ -111,7 +111,7 @@ class Stage:
         """(slot, dim) for images of one shape."""
         inputs = {name: upload(array, self.device) for name, array in arrays.items()}
         if inputs["pixel_values"].dtype == torch.uint8:
-            inputs["pixel_values"] = inputs["pixel_values"] * self.pixel_scale
+            inputs["pixel_values"] = inputs["pixel_values"].float() * self.pixel_scale
         features = self.model.get_image_features(**inputs, return_dict=True).pooler_output
         return torch.cat([part.flatten(0, -2) for part in features])
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers.modeling_utils import local_torch_dtype
 
 from layertap.extractor import Encoder, checkpoint, extract, loading, model_recipe, pictures
+from layertap.extractor.building import building
 from layertap.extractor.engine import Engine, Setup
 from layertap.extractor.loading import Span
 from layertap.extractor.packing import image_batches
@@ -129,3 +132,13 @@ def test_the_engine_imports_without_ray_or_zarr_and_the_store_without_torch():
     for module, absent in [("extractor.encoder", "ray zarr msgspec"), ("store.importing", "torch transformers ray")]:
         code = f"import sys, layertap.{module}; sys.exit(str(set({absent.split()}) & set(sys.modules) or '') or 0)"
         subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_bfloat16_model_that_loads_meanwhile_changes_no_states(tiny):
+    encoder, files = Encoder(model_recipe(tiny("gemma4"))), [samples.encoded(samples.picture(0))]
+    expected = encoder.images(files)["mean"]
+    with local_torch_dtype(torch.bfloat16):
+        assert np.array_equal(encoder.images(files)["mean"], expected)
+    with ThreadPoolExecutor(1) as pool, building():
+        assert not wait([waiting := pool.submit(encoder.images, files)], timeout=0.2).done
+    assert np.array_equal(waiting.result()["mean"], expected)
