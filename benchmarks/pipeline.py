@@ -3,16 +3,19 @@
     python -m benchmarks.pipeline overhead captions.json images/ s3://bucket/scratch
     python -m benchmarks.pipeline memory captions.json images/ s3://bucket/scratch --model SMALL_MODEL
 
-Overhead is timed from the end of the self-check to the last commit, on the same rows and cores.
+Overhead is timed from the end of the self-check to the last commit, on the same rows and cores. The bare engine and
+the job take turns, and the best time of each counts.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import uuid
+from functools import partial
 from pathlib import Path
 
 from benchmarks.extraction import run_engine, timed
@@ -34,13 +37,12 @@ def overhead(arguments):
         plan = make_plan(architecture, hardware, recipe.dtype, recipe.depth, {group: len(contents)}, 1, 1)
         replica = LocalReplica(plan.setups(recipe, frozenset([group])))
         replica.start()
-
-        def bare(replica=replica, group=group, contents=contents):
-            return timed(lambda: run_engine(replica, group, contents, recipe.depth), 1)[0]
-
-        before, store = bare(), f"{arguments.prefix}/{uuid.uuid4().hex[:8]}"
-        whole = extract(source, store, model=arguments.model, limit=limit, only=group, stages=2, replicas=1).seconds
-        engine = (before + bare()) / 2
+        engine = whole = math.inf
+        for _ in range(arguments.repeats):
+            engine = min(engine, timed(partial(run_engine, replica, group, contents, recipe.depth), 1)[0])
+            store = f"{arguments.prefix}/{uuid.uuid4().hex[:8]}"
+            job = extract(source, store, model=arguments.model, limit=limit, only=group, stages=2, replicas=1)
+            whole = min(whole, job.seconds)
         replica.close()
         row = {
             "collection": group,
@@ -76,5 +78,6 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--texts", type=int, default=4096)
     parser.add_argument("--photos", type=int, default=32)
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     print(json.dumps({"rows": globals()[given.benchmark](given)}, indent=1))
