@@ -16,7 +16,7 @@ def product(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 class PackedLinear(nn.Module):
-    """oneDNN on weights laid out once. On AMD with AVX-512 it is twice as fast as torch's default, MKL."""
+    """oneDNN on weights laid out once."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -53,6 +53,12 @@ def suits_onednn(weight: Tensor) -> bool:
     return available and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def onednn_is_faster(weight: Tensor) -> bool:
+    """Than torch's default, MKL. In float32 on AMD it is twice as fast with AVX-512, and a tenth slower without."""
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return suits_onednn(weight) and (wide or weight.dtype == torch.bfloat16)
+
+
 def replace_linears(block: nn.Module, *, fp8: bool, packed: bool = True) -> None:
     """The compiler cannot take `packed` weights as a graph's inputs."""
     for name, module in list(block.named_modules()):
@@ -60,5 +66,5 @@ def replace_linears(block: nn.Module, *, fp8: bool, packed: bool = True) -> None
             continue
         if fp8 and "router" not in name and not any(size % _FP8_ALIGNMENT for size in module.weight.shape):
             block.set_submodule(name, Fp8Linear(module))
-        elif packed and suits_onednn(module.weight):
+        elif packed and onednn_is_faster(module.weight):
             block.set_submodule(name, PackedLinear(module))

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..extractor.linears import onednn_is_faster, product
+
 _GRAM_BLOCK = 768
 _SMALL_PRODUCT = 2**22
 
@@ -25,17 +27,12 @@ def array(values: Tensor) -> NDArray:
     return values.contiguous().cpu().numpy()
 
 
-@cache
-def _has_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
 def inner(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. oneDNN is about twice as fast as torch's default, MKL, on AMD processors with AVX-512."""
-    if left.is_cpu and left.numel() * len(right) >= _SMALL_PRODUCT and _has_onednn():
+    """`left @ right.T`."""
+    if left.numel() * len(right) >= _SMALL_PRODUCT and onednn_is_faster(right):
         if not (right.is_contiguous() or right.T.is_contiguous()):
             right = right.contiguous()  # other strides get oneDNN's slow reference kernel
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return product(left, right)
     return left @ right.T
 
 

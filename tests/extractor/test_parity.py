@@ -152,3 +152,11 @@ def test_a_batch_that_runs_out_of_memory_is_split_on_any_stage(tiny, name, monke
     assert_equal(found, reference.text_states(tiny(name), TEXTS))
     found, _ = through_stages(recipe, cuts, "images", FILES, batch_tokens=4096)
     assert_equal(found, reference.image_states(tiny(name), PICTURES))
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_either_matrix_library_gives_the_same_states(tiny, monkeypatch, capability):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    encoder = Encoder(model_recipe(folder := tiny("gemma4")))
+    assert_equal(encoder.texts(TEXTS[:9]), reference.text_states(folder, TEXTS[:9]))
+    assert_equal(encoder.images(FILES[:2]), reference.image_states(folder, PICTURES[:2]))
