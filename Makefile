@@ -2,6 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: install demo test test-slow lint
+.DELETE_ON_ERROR:
 
 install: .venv/.installed
 

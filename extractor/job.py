@@ -1,5 +1,7 @@
 """The main job: an input's states into a store."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

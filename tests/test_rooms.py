@@ -1,6 +1,9 @@
 """Which folder may import what."""
 
 import ast
+import inspect
+from dataclasses import is_dataclass
+from importlib import import_module
 from importlib.util import resolve_name
 
 import pytest
@@ -40,3 +43,11 @@ def test_every_package_is_in_the_wheel():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     folders = {path.parent.relative_to(ROOT) for room in FORBIDDEN for path in (ROOT / room).rglob("*.py")}
     assert {".".join(["layertap", *folder.parts]) for folder in folders} == set(listed)
+
+
+@pytest.mark.parametrize("package", ["store", "extractor", "probes", "probes.lens", "probes.verbalizer"])
+def test_public_signatures_can_be_inspected(package):
+    """`inspect` evaluates annotations, which fails on a name that is imported only for type checking."""
+    module = import_module(f"layertap.{package}")
+    public = [getattr(module, name) for name in module.__all__]
+    assert [inspect.signature(each) for each in public if inspect.isfunction(each) or is_dataclass(each)]

@@ -1,5 +1,7 @@
 """Does the model use it? A probe's directions, erased or pushed along in the real forward pass."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain

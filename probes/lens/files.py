@@ -1,5 +1,7 @@
 """Jacobian lenses, in files and among a store's artefacts. Listing them needs no torch."""
 
+from __future__ import annotations
+
 import io
 import os
 from dataclasses import dataclass, field, replace

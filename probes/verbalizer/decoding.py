@@ -1,5 +1,7 @@
 """One state to sentences, by retrieval or by the best of K samples, beside what tells a score's worth."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """How well states come back as words: the anchors, the curve over K, and the controls, on unseen texts or photos."""
 
+from __future__ import annotations
+
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING

@@ -1,5 +1,7 @@
 """Train a soft prefix on a store's texts and states, with the model frozen."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
